@@ -1,0 +1,1 @@
+"""Reading and writing models, adapters and other programs' formats."""

@@ -1,0 +1,1 @@
+"""Frozen, documented settings. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Triton kernels. Import these only once a GPU backend has been chosen."""

@@ -1,0 +1,1 @@
+"""The step, the loop and everything that keeps a run safe."""

@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+# Without a card, Triton's interpreter runs the kernels. It is chosen when Triton is imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture(scope="session")
+def fixtures():
+    """Models, adapters and token files made by other RWKV programs."""
+    folder = os.environ.get("RWKV_PEFT_FIXTURES")
+    if not folder:
+        pytest.skip("set RWKV_PEFT_FIXTURES to the folder of reference fixtures")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where kernels run: the card if there is one, else the CPU under the interpreter."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
