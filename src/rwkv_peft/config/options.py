@@ -1,0 +1,124 @@
+"""From typed text to a setting's value. Flags and configuration files share these converters."""
+
+import difflib
+import math
+import types
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, TypeVar
+
+from rwkv_peft.config.setting import Flag
+from rwkv_peft.errors import UserError
+
+Settings = TypeVar("Settings")
+
+_TRUTH = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+
+@dataclass(frozen=True)
+class Option:
+    """One field of a settings class, as users see it."""
+
+    name: str
+    kind: type
+    many: bool
+    default: Any
+    flag: Flag
+
+    @property
+    def names(self) -> list[str]:
+        """The name and its aliases, without dashes."""
+        return [self.name, *(alias.lstrip("-") for alias in self.flag.aliases)]
+
+    def convert(self, words: Sequence[str]) -> Any:
+        """The checked value of `words`. The caller adds to an error where they stood."""
+        if not self.many:
+            if len(words) != 1:
+                raise UserError(f"takes one value, not {len(words)}")
+            return self._convert_word(words[0])
+        if self.flag.choices:
+            words = [part for word in words for part in word.replace(",", " ").split()]
+        return tuple(self._convert_word(word) for word in words)
+
+    def _convert_word(self, word: str) -> Any:
+        value = _CONVERTERS[self.kind](word)
+        choices, minimum, maximum = self.flag.choices, self.flag.minimum, self.flag.maximum
+        if choices and value not in choices:
+            names = [str(choice) for choice in choices]
+            raise UserError(f"{word!r} is not one of {', '.join(names)}{suggestion(word, names)}")
+        if minimum is not None and value < minimum:
+            raise UserError(f"must be at least {minimum}, not {word}")
+        if maximum is not None and value > maximum:
+            raise UserError(f"must be at most {maximum}, not {word}")
+        return value
+
+
+def options_of(settings_class: Any) -> list[Option]:
+    """The fields of a settings dataclass that have a flag."""
+    hints = typing.get_type_hints(settings_class)
+    options = []
+    for field in fields(settings_class):
+        if "flag" not in field.metadata:
+            continue
+        kind = hints[field.name]
+        if typing.get_origin(kind) in (types.UnionType, typing.Union):
+            (kind,) = (part for part in typing.get_args(kind) if part is not types.NoneType)
+        many = typing.get_origin(kind) is tuple
+        if many:
+            kind = typing.get_args(kind)[0]
+        if typing.get_origin(kind) is typing.Literal:
+            kind = type(typing.get_args(kind)[0])
+        default = None if field.default is MISSING else field.default
+        options.append(Option(field.name, kind, many, default, field.metadata["flag"]))
+    return options
+
+
+def build(settings_class: type[Settings], values: Mapping[str, Any]) -> Settings:
+    """An instance with those of `values` that are its own, and defaults for the rest."""
+    names = [option.name for option in options_of(settings_class)]
+    return settings_class(**{name: values[name] for name in names if name in values})
+
+
+def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """The end of a sentence about a misspelt `word`: the nearest known one, if any is near."""
+    by_spelling = {name.lower(): name for name in known}
+    spelling = word.lower().replace("-", "_")
+    near = [name for name in by_spelling if name == spelling]
+    near = near or [name for name in by_spelling if spelling and name.startswith(spelling)][:3]
+    near = near or difflib.get_close_matches(spelling, by_spelling, n=1)
+    if not near:
+        return "."
+    return f". Did you mean {' or '.join(prefix + by_spelling[name] for name in near)}?"
+
+
+def _truth(word: str) -> bool:
+    if word.lower() not in _TRUTH:
+        raise UserError(f"{word!r} is not a switch's value: write 1 or 0 (or true or false)")
+    return _TRUTH[word.lower()]
+
+
+def _real(word: str) -> float:
+    try:
+        value = float(word)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise UserError(f"{word!r} is not a number: write it like 0.0001 or 1e-4")
+    return value
+
+
+def _whole(word: str) -> int:
+    try:
+        return int(word)
+    except ValueError:
+        # Token counts are typed as 1.5e9. "1.024" may be a thousands mark, so it needs the "e".
+        if "e" in word.lower() and word[0].isdigit() and _real(word).is_integer():
+            return int(float(word))
+    raise UserError(f"{word!r} is not a whole number: write it like 4096")
+
+
+_CONVERTERS: dict[type, Any] = {bool: _truth, int: _whole, float: _real, str: str}
