@@ -1,5 +1,88 @@
-"""The implementations that an operator can run on."""
+"""The implementations that an operator can run on, and the choice between them."""
 
+import logging
+import os
+import shutil
+import sysconfig
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
+import torch
+
+from rwkv_peft.errors import UserError
+
 Backend = Literal["torch", "triton", "cuda"]
+
+_log = logging.getLogger(__name__)
+
+_KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# By major version. Version 4 has no heads.
+TRITON_HEAD_SIZES = {5: (16, 32, 64, 128), 6: (16, 32, 64, 128), 7: (16, 32, 64, 128)}
+
+
+@dataclass(frozen=True)
+class _Job:
+    device: torch.device
+    dtype: torch.dtype
+    version: int
+    head_size: int
+
+
+def choose_backend(
+    requested: str, device: torch.device, dtype: torch.dtype, version: int | str, head_size: int
+) -> Backend:
+    """Resolve `--op`. "auto" takes the fastest backend that works, and logs what it passed over."""
+    if requested == "torch" or (requested == "auto" and device.type != "cuda"):
+        return "torch"
+    job = _Job(device, dtype, int(float(version)), head_size)
+    for backend, find_obstacle in _OBSTACLES.items():
+        if requested not in (backend, "auto"):
+            continue
+        obstacle = find_obstacle(job)
+        if obstacle is None:
+            return backend
+        if requested == backend:
+            raise UserError(f"--op {backend} cannot run: {obstacle}. --op auto picks one that can.")
+        _log.warning("Not using the %s kernels: %s.", backend, obstacle)
+    if requested != "auto":
+        raise UserError(
+            f"There is no --op {requested}. Use auto, {', '.join(_OBSTACLES)} or torch."
+        )
+    _log.warning("Using the torch backend, which is several times slower.")
+    return "torch"
+
+
+def _triton_obstacle(job: _Job) -> str | None:
+    if job.device.type != "cuda":
+        return "Triton needs an NVIDIA GPU, and this run is on the CPU"
+    if job.dtype not in _KERNEL_DTYPES:
+        return f"the kernels do not compute in {job.dtype}"
+    sizes = TRITON_HEAD_SIZES.get(job.version)
+    if sizes and job.head_size not in sizes:
+        return f"the model's head size is {job.head_size}, and the kernels cover {sizes}"
+    major, minor = torch.cuda.get_device_capability(job.device)
+    if major < 8:
+        return f"the card is sm_{major}{minor}, and the kernels need sm_80 (RTX 30, A100) or later"
+    if find_spec("triton") is None:
+        return "Triton is not installed (pip install triton, or triton-windows on Windows)"
+    return _launcher_obstacle()
+
+
+def _launcher_obstacle() -> str | None:
+    """Triton builds a small C launcher for each kernel. Its Windows build brings the tools."""
+    if os.name == "nt":
+        return None
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler (apt install gcc, or set CC)"
+    # Debian's default scheme points into /usr/local, where Triton does not look either.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    if not Path(sysconfig.get_path("include", scheme), "Python.h").exists():
+        return "Triton needs Python's headers (apt install python3-dev)"
+    return None
+
+
+# Why each backend cannot serve a job, or None. Fastest first.
+_OBSTACLES: dict[Backend, Callable[[_Job], str | None]] = {"triton": _triton_obstacle}

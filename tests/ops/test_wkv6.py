@@ -1,0 +1,69 @@
+from functools import partial
+
+import pytest
+import torch
+
+from rwkv_peft.ops.wkv6 import wkv6
+from tests.accuracy import TOLERANCE, assert_matches, bounds_of, document_spans
+
+# Ranges of the raw decay, drawn afresh for each token and channel.
+MIXED, SLOW, STRONG = (-8, 8), (-8, -2), (1, 3)
+
+
+def step_by_step(r, k, v, w, w_bias, u, state, bounds):
+    decay = torch.exp(-torch.exp(w_bias if w is None else w + w_bias)).expand(r.shape)
+    ys, states = [], []
+    for document, (row, start, end) in enumerate(document_spans(r, bounds)):
+        s = r.new_zeros(*u.shape, u.shape[1]) if state is None else state[document]
+        for r_t, k_t, v_t, decay_t in zip(
+            *(x[row, start:end] for x in (r, k, v, decay)), strict=True
+        ):
+            written = v_t[:, :, None] * k_t[:, None, :]
+            ys.append(((s + written * u[:, None, :]) * r_t[:, None, :]).sum(-1))
+            s = s * decay_t[:, None, :] + written
+        states.append(s)
+    return {"y": torch.stack(ys).view(r.shape), "state": torch.stack(states)}
+
+
+def operator(backend, **inputs):
+    return dict(zip(("y", "state"), wkv6(**inputs, backend=backend), strict=True))
+
+
+def draw(shape, decays=MIXED, *, version=6, lengths=None, dtype=torch.float32, device="cpu"):
+    torch.manual_seed(shape[1])
+    rows, _, heads, size = shape
+    wide = torch.promote_types(dtype, torch.float32)
+    inputs = {name: torch.randn(shape).to(device, dtype) for name in "rkv"}
+    if version == 6:
+        w, w_bias = (
+            torch.empty(shape).uniform_(*decays).to(device, dtype),
+            torch.randn(heads, size) / 8,
+        )
+    else:
+        w, w_bias = None, torch.empty(heads, size).uniform_(*decays)
+    return inputs | {
+        "w": w,
+        "w_bias": w_bias.to(device, wide),
+        "u": torch.randn(heads, size).to(device, wide),
+        "state": torch.randn(len(lengths) if lengths else rows, heads, size, size).to(device, wide),
+        "bounds": bounds_of(lengths, device) if lengths else None,
+    }
+
+
+def check(backend, inputs):
+    assert_matches(step_by_step, partial(operator, backend), inputs, TOLERANCE[inputs["r"].dtype])
+
+
+@pytest.mark.parametrize("version", [5, 6])
+@pytest.mark.parametrize("length", [1, 2, 17, 100, 1024])
+def test_reference_matches_the_recurrence(version, length):
+    check("torch", draw((2, length, 2, 6), version=version, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("decays", [MIXED, SLOW, STRONG])
+def test_reference_is_accurate_in_fp32(decays):
+    check("torch", draw((1, 100, 2, 8), decays))
+
+
+def test_reference_restarts_at_each_document():
+    check("torch", draw((1, 75, 2, 4), lengths=[0, 1, 40, 0, 34, 0], dtype=torch.float64))
