@@ -1,0 +1,57 @@
+"""What a step or an evaluation is given, and how rows of tokens are laid out in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rwkv_peft.data.corpus import IGNORE, Example, Ints
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Tensor  # int64 [B, T]
+    targets: Tensor  # int64 [B, T]; IGNORE where the token does not count
+    bounds: Tensor | None  # int32 [S + 1] when packed (B = 1); the last document is the filler
+    counted: int  # targets that count
+    real_tokens: int  # inputs that are not padding
+
+    def to(self, device: torch.device | str) -> "Batch":
+        bounds = None if self.bounds is None else self.bounds.to(device)
+        return replace(
+            self, tokens=self.tokens.to(device), targets=self.targets.to(device), bounds=bounds
+        )
+
+
+def padded(examples: Sequence[Example], length: int) -> Batch:
+    """One example a row: `[len(examples), length]`."""
+    starts = np.arange(len(examples)) * length
+    return _lay_out(examples, starts, (len(examples), length), None)
+
+
+def packed(examples: Sequence[Example], length: int, slots: int) -> Batch:
+    """The examples back to back in `[1, length]`. `bounds` has `slots` documents and the filler."""
+    ends = np.cumsum([len(example.tokens) for example in examples])
+    bounds = np.concatenate([[0], ends, np.full(slots - len(examples), ends[-1]), [length]])
+    return _lay_out(
+        examples, bounds[: len(examples)], (1, length), torch.from_numpy(bounds.astype(np.int32))
+    )
+
+
+def _lay_out(
+    examples: Sequence[Example], starts: Ints, shape: tuple[int, int], bounds: Tensor | None
+) -> Batch:
+    tokens = np.zeros(shape[0] * shape[1], np.int64)
+    targets = np.full_like(tokens, IGNORE)
+    for example, start in zip(examples, starts, strict=True):
+        place = slice(start, start + len(example.tokens))
+        tokens[place], targets[place] = example
+    return Batch(
+        tokens=torch.from_numpy(tokens.reshape(shape)),
+        targets=torch.from_numpy(targets.reshape(shape)),
+        bounds=bounds,
+        counted=int(np.count_nonzero(targets != IGNORE)),
+        real_tokens=sum(len(example.tokens) for example in examples),
+    )

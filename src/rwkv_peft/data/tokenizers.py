@@ -1,0 +1,303 @@
+"""The tokenizers of RWKV models behind one interface, and the choice between them."""
+
+import ast
+import codecs
+import hashlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+
+from rwkv_peft.data.corpus import Ints
+from rwkv_peft.errors import UserError
+
+VOCABULARY_FILE = "vocab.json"
+WORLD_VOCAB_SIZE = 65536
+_NEOX_REPOSITORY = "EleutherAI/gpt-neox-20b"
+# Pile models are released with 50277 rows, and are often padded to a multiple of 64.
+_BY_VOCAB_SIZE = {256: "bytes", 50277: "neox", 50304: "neox", WORLD_VOCAB_SIZE: "world"}
+_END_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+
+
+class Tokenizer(ABC):
+    name: str
+    vocab_size: int
+    end_token: int | None = 0  # closes a document; a vocabulary of characters may have none
+
+    @abstractmethod
+    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]: ...
+
+    @abstractmethod
+    def _read_pieces(self) -> list[bytes]: ...
+
+    @property
+    def identity(self) -> str:
+        """Equal for tokenizers that encode alike."""
+        return self.name
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """The UTF-8 bytes of each token; none for the end token and for unused ids."""
+        pieces = self._read_pieces()
+        if self.end_token is not None:
+            pieces[self.end_token] = b""
+        return pieces
+
+    @cached_property
+    def piece_lengths(self) -> Ints:
+        return np.array([len(piece) for piece in self.pieces], np.int64)
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of `text`, with no end token."""
+        if re.search("[\ud800-\udfff]", text):
+            raise UserError("The text is not valid UTF-8. Set the terminal or the file to UTF-8.")
+        return list(self.encode_batch([text])[0])
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """Bytes that are not UTF-8 become U+FFFD."""
+        decoder = self.stream_decoder()
+        return "".join(map(decoder.step, tokens)) + decoder.finish()
+
+    def stream_decoder(self) -> "StreamDecoder":
+        return StreamDecoder(self.pieces)
+
+
+class StreamDecoder:
+    """Turns tokens into text one at a time, holding a character back until it is complete."""
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self._pieces = pieces
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def step(self, token: int) -> str:
+        # A model may have more rows than its tokenizer has tokens.
+        return self._utf8.decode(self._pieces[token]) if token < len(self._pieces) else ""
+
+    def finish(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+class Bytes(Tokenizer):
+    name = "bytes"
+    vocab_size = 256
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
+        return [text.encode() for text in texts]
+
+    def _read_pieces(self) -> list[bytes]:
+        return [bytes([byte]) for byte in range(256)]
+
+
+class World(Tokenizer):
+    name = "world"
+    vocab_size = WORLD_VOCAB_SIZE
+
+    def __init__(self) -> None:
+        from pyrwkv_tokenizer import RWKVTokenizer
+
+        self._library = RWKVTokenizer()
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
+        tokens: list[list[int]] = self._library.encode_batch(texts)
+        return tokens
+
+    def _read_pieces(self) -> list[bytes]:
+        # The library panics when it decodes part of a character, so we read its vocabulary:
+        # an id, a Python literal and a length on each line.
+        pieces = [b""] * self.vocab_size
+        with Path(self._library.vocab_filepath).open(encoding="utf-8") as lines:
+            for line in lines:
+                token, rest = line.split(" ", 1)
+                literal = rest.rsplit(" ", 1)[0]
+                piece = ast.literal_eval(literal) if "\\" in literal else literal[1:-1]
+                pieces[int(token)] = piece if isinstance(piece, bytes) else piece.encode()
+        return pieces
+
+
+class Characters(Tokenizer):
+    """One token for each character of the data, for a model trained from scratch."""
+
+    name = "chars"
+
+    def __init__(self, characters: Sequence[str]) -> None:
+        self._characters = list(characters)
+        self._ids = {character: token for token, character in enumerate(characters)}
+        self.vocab_size = len(characters)
+        self.end_token = self._ids.get("\0")
+
+    @property
+    def identity(self) -> str:
+        return _digest(self.to_json())
+
+    def to_json(self) -> str:
+        return json.dumps(dict(enumerate(self._characters)), ensure_ascii=False)
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
+        try:
+            return [[self._ids[character] for character in text] for text in texts]
+        except KeyError as error:
+            raise UserError(
+                f"The character {error.args[0]!r} is not in the model's vocabulary of "
+                f"{self.vocab_size} characters. Remove it from the text."
+            ) from None
+
+    def _read_pieces(self) -> list[bytes]:
+        return [character.encode() for character in self._characters]
+
+
+class HuggingFace(Tokenizer):
+    """Any `tokenizer.json`."""
+
+    def __init__(self, name: str, source: str) -> None:
+        import tokenizers
+
+        specification = json.loads(source) | {"truncation": None, "padding": None}
+        loaded = tokenizers.Tokenizer.from_str(json.dumps(specification))
+        # From tokenizers 1.0 on, only a compiled tokenizer encodes.
+        self._library = getattr(loaded, "compile", lambda: loaded)()
+        self._vocabulary: dict[str, int] = self._library.get_vocab()
+        self._byte_level = '"ByteLevel"' in json.dumps(specification.get("decoder"))
+        self._added = {token["content"] for token in specification.get("added_tokens", ())}
+        self._identity = _digest(source)
+        self.name = name
+        self.vocab_size = max(self._vocabulary.values()) + 1
+        self.end_token = next((self._vocabulary[n] for n in _END_NAMES if n in self._vocabulary), 0)
+
+    @property
+    def identity(self) -> str:
+        return self._identity
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
+        return [each.ids for each in self._library.encode_batch(texts, add_special_tokens=False)]
+
+    def _read_pieces(self) -> list[bytes]:
+        pieces = [b""] * self.vocab_size
+        alphabet = _byte_level_alphabet()
+        # Decoders drop the first token's space, so a token is decoded after another.
+        anchor = self.encode("a")
+        skip = len(self._library.decode(anchor, skip_special_tokens=False))
+        for spelling, token in self._vocabulary.items():
+            if re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+                pieces[token] = bytes.fromhex(spelling[3:5])
+            elif spelling in self._added:
+                pieces[token] = spelling.encode()
+            elif self._byte_level and set(spelling) <= alphabet.keys():
+                pieces[token] = bytes(alphabet[character] for character in spelling)
+            else:
+                text = self._library.decode([*anchor, token], skip_special_tokens=False)
+                pieces[token] = text[skip:].encode()
+        return pieces
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others from U+0100 on."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = sorted(set(range(256)) - set(visible))
+    return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def load_tokenizer(name: str | None, vocab_size: int | None, near: Path | None = None) -> Tokenizer:
+    """The tokenizer called `name`, or else the one for a model with `vocab_size` rows.
+
+    `near` is the model's file or folder, where a `vocab.json` or `tokenizer.json` may lie.
+    """
+    tokenizer = find_tokenizer(name, vocab_size, near)
+    if tokenizer is None:
+        raise UserError(
+            f"No known tokenizer has a vocabulary of {vocab_size}. Name the model's with "
+            "--tokenizer: world, neox, bytes, or its tokenizer.json or vocab.json."
+        )
+    return tokenizer
+
+
+def find_tokenizer(
+    name: str | None, vocab_size: int | None, near: Path | None = None
+) -> Tokenizer | None:
+    """Like `load_tokenizer`, but None if nothing says which tokenizer it is."""
+    if name in (None, "chars") and near is not None and vocab_size is not None:
+        beside = _beside(near if near.is_dir() else near.parent, vocab_size)
+        if beside is not None:
+            return beside
+    name = name or _BY_VOCAB_SIZE.get(vocab_size or WORLD_VOCAB_SIZE)
+    if name is None:
+        return None
+    tokenizer = _by_name(name)
+    if vocab_size is not None and tokenizer.vocab_size > vocab_size:
+        raise UserError(
+            f"The tokenizer {name} has {tokenizer.vocab_size} tokens, beyond the model's "
+            f"vocabulary of {vocab_size}. Give --tokenizer the one that the model was trained with."
+        )
+    return tokenizer
+
+
+def _beside(folder: Path, vocab_size: int) -> Tokenizer | None:
+    """A tokenizer in the model's folder. Other models may share the folder, so it has to fit."""
+    for file in (folder / VOCABULARY_FILE, folder / "tokenizer.json"):
+        try:
+            tokenizer = _from_file(file)
+        except UserError:
+            continue
+        spare_rows = vocab_size - tokenizer.vocab_size
+        if spare_rows == 0 or (spare_rows > 0 and vocab_size not in _BY_VOCAB_SIZE):
+            return tokenizer
+    return None
+
+
+def _by_name(name: str) -> Tokenizer:
+    match name.lower():
+        case "world":
+            return _world()
+        case "bytes":
+            return Bytes()
+        case "neox":
+            return _neox()
+        case "chars":
+            raise UserError(
+                "--tokenizer chars makes a new vocabulary, which only a model trained from "
+                f"scratch can take. Give --tokenizer the {VOCABULARY_FILE} of the model's run."
+            )
+    path = Path(name).expanduser()
+    return _from_file(path / "tokenizer.json" if path.is_dir() else path)
+
+
+@cache
+def _world() -> Tokenizer:
+    return World()
+
+
+def _neox() -> Tokenizer:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        file = Path(hf_hub_download(_NEOX_REPOSITORY, "tokenizer.json"))
+    except Exception as error:  # the hub's HTTP client, and so its errors, change between releases
+        raise UserError(
+            f"The GPT-NeoX tokenizer could not be fetched from {_NEOX_REPOSITORY} on the Hugging "
+            "Face Hub. Go online once, or give --tokenizer a copy of its tokenizer.json."
+        ) from error
+    return HuggingFace("neox", file.read_text(encoding="utf-8"))
+
+
+def _from_file(path: Path) -> Tokenizer:
+    fix = "Give --tokenizer world, neox, bytes, chars, a tokenizer.json or a run's vocab.json."
+    if not path.is_file():
+        raise UserError(f"There is no tokenizer {path}. {fix}")
+    try:
+        source = path.read_text(encoding="utf-8-sig")
+        content = json.loads(source)
+        if isinstance(content.get("model"), dict):
+            return HuggingFace(path.name, source)
+        characters = [content[str(token)] for token in range(len(content))]
+        if {len(character) for character in characters} != {1}:
+            raise ValueError("its entries are not characters")
+        return Characters(characters)
+    except Exception as error:  # tokenizers before 1.0 raises bare Exceptions
+        raise UserError(f"{path} is not a tokenizer ({error}). {fix}") from error
