@@ -113,7 +113,10 @@ class _Messages(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
+        line = label + printable(record.getMessage())
+        # Where a progress bar may be showing, the line goes above it.
+        write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print
+        write(line, file=sys.stderr)
 
 
 @contextmanager

@@ -1,15 +1,13 @@
 """argparse parsers built from the settings classes."""
 
 import argparse
-import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from rwkv_peft.config.options import Option, Settings, build, options_of, suggestion
+from rwkv_peft.config.options import Option, Settings, build, options_of, suggestion, title_of
 from rwkv_peft.errors import UserError
 
 _PLACEHOLDERS = {bool: "0|1", int: "N", float: "X", str: "TEXT"}
-_PATH_ENDINGS = ("_file", "_dir", "_model", "_load", "_checkpoint", "adapter", "output")
 
 
 class Parser(argparse.ArgumentParser):
@@ -60,15 +58,18 @@ class _Convert(argparse.Action):
 def add_settings(
     parser: argparse.ArgumentParser, settings_class: type, *, only: Iterable[str] | None = None
 ) -> None:
-    """Add a group with a flag for each field, or for `only` these.
+    """Add a group with a flag for each field, or for `only` these."""
+    options = options_of(settings_class)
+    if only is not None:
+        wanted = set(only)
+        options = [option for option in options if option.name in wanted]
+    add_options(parser, title_of(settings_class), options)
 
-    A flag that is not typed leaves no attribute on the parsed arguments.
-    """
-    group = parser.add_argument_group(title_of(settings_class))
-    wanted = None if only is None else set(only)
-    for option in options_of(settings_class):
-        if wanted is not None and option.name not in wanted:
-            continue
+
+def add_options(parser: argparse.ArgumentParser, title: str, options: Iterable[Option]) -> None:
+    """Add a group of flags. One that is not typed leaves no attribute on the parsed arguments."""
+    group = parser.add_argument_group(title)
+    for option in options:
         group.add_argument(
             *flags_of(option),
             action=_Convert,
@@ -87,11 +88,6 @@ def read_settings(args: argparse.Namespace, settings_class: type[Settings]) -> S
     return build(settings_class, vars(args))
 
 
-def title_of(settings_class: type) -> str:
-    """The heading of a group of flags: the first line of the class's docstring."""
-    return (inspect.getdoc(settings_class) or "").splitlines()[0].rstrip(".")
-
-
 def flags_of(option: Option) -> list[str]:
     """Every way to type the flag."""
     return [f"-{name}" if len(name) == 1 else f"--{name}" for name in option.names]
@@ -101,7 +97,7 @@ def placeholder(option: Option) -> str:
     """What stands for the value in the help."""
     if option.flag.choices and option.kind is str:
         return "NAME"
-    if option.kind is str and option.name.endswith(_PATH_ENDINGS):
+    if option.is_path:
         return "PATH"
     return _PLACEHOLDERS[option.kind]
 

@@ -1,11 +1,14 @@
 """From typed text to a setting's value. Flags and configuration files share these converters."""
 
 import difflib
+import inspect
 import math
+import re
 import types
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
 from typing import Any, TypeVar
 
 from rwkv_peft.config.setting import Flag
@@ -13,6 +16,7 @@ from rwkv_peft.errors import UserError
 
 Settings = TypeVar("Settings")
 
+_PATH_ENDINGS = ("_file", "_dir", "_model", "_load", "_init", "adapter", "output")
 _TRUTH = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -34,6 +38,10 @@ class Option:
         """The name and its aliases, without dashes."""
         return [self.name, *(alias.lstrip("-") for alias in self.flag.aliases)]
 
+    @property
+    def is_path(self) -> bool:
+        return self.kind is str and self.name.endswith(_PATH_ENDINGS)
+
     def convert(self, words: Sequence[str]) -> Any:
         """The checked value of `words`. The caller adds to an error where they stood."""
         if not self.many:
@@ -41,10 +49,14 @@ class Option:
                 raise UserError(f"takes one value, not {len(words)}")
             return self._convert_word(words[0])
         if self.flag.choices:
-            words = [part for word in words for part in word.replace(",", " ").split()]
+            # att,ffn and att ffn, and the tutorials' ["time", "ln"]
+            words = re.findall(r"""[^\s,\[\]"']+""", " ".join(words))
         return tuple(self._convert_word(word) for word in words)
 
     def _convert_word(self, word: str) -> Any:
+        if self.is_path and word.startswith("~/"):
+            # No shell expands it in a file, or after the = of a flag.
+            return str(Path(word).expanduser())
         value = _CONVERTERS[self.kind](word)
         choices, minimum, maximum = self.flag.choices, self.flag.minimum, self.flag.maximum
         if choices and value not in choices:
@@ -75,6 +87,11 @@ def options_of(settings_class: Any) -> list[Option]:
         default = None if field.default is MISSING else field.default
         options.append(Option(field.name, kind, many, default, field.metadata["flag"]))
     return options
+
+
+def title_of(settings_class: type) -> str:
+    """The heading of a group of flags: the first line of the class's docstring."""
+    return (inspect.getdoc(settings_class) or "").splitlines()[0].rstrip(".")
 
 
 def build(settings_class: type[Settings], values: Mapping[str, Any]) -> Settings:
