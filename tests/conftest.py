@@ -27,3 +27,11 @@ def fixtures():
 def device():
     """Where kernels run: the card if there is one, else the CPU under the interpreter."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def token_cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RWKV_PEFT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

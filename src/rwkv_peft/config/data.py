@@ -122,3 +122,19 @@ class DataSettings:
                 "Write train, train[:1000] or train[10%:]."
             )
         return Split(*match.groups(""))
+
+
+@dataclass(frozen=True)
+class DataCommandSettings:
+    """Preview and conversion"""
+
+    preview: bool = setting(
+        False, "Show samples and lengths. This is what the command does without --output."
+    )
+    samples: int = setting(3, "How many documents the preview shows.", minimum=0)
+    output: str | None = setting(None, "Write OUTPUT.bin and OUTPUT.idx.")
+    overwrite: bool = setting(False, "Replace those files if they exist.")
+    load_model: str | None = setting(None, "A model whose vocabulary chooses the tokenizer.")
+    vocab_size: int | None = setting(
+        None, "The vocabulary, when no model is given. Default: the tokenizer's.", minimum=1
+    )

@@ -25,19 +25,16 @@ class Batch:
         )
 
 
-def padded(examples: Sequence[Example], length: int) -> Batch:
-    """One example a row: `[len(examples), length]`."""
-    starts = np.arange(len(examples)) * length
-    return _lay_out(examples, starts, (len(examples), length), None)
+def padded(examples: Sequence[Example], shape: tuple[int, int]) -> Batch:
+    """One example a row. Nothing counts in the padding, or in rows left over."""
+    return _lay_out(examples, np.arange(len(examples)) * shape[1], shape, None)
 
 
 def packed(examples: Sequence[Example], length: int, slots: int) -> Batch:
     """The examples back to back in `[1, length]`. `bounds` has `slots` documents and the filler."""
-    ends = np.cumsum([len(example.tokens) for example in examples])
-    bounds = np.concatenate([[0], ends, np.full(slots - len(examples), ends[-1]), [length]])
-    return _lay_out(
-        examples, bounds[: len(examples)], (1, length), torch.from_numpy(bounds.astype(np.int32))
-    )
+    sizes = [len(example.tokens) for example in examples] + [0] * (slots - len(examples))
+    bounds = np.append(np.cumsum([0, *sizes]), length).astype(np.int32)
+    return _lay_out(examples, bounds[: len(examples)], (1, length), torch.from_numpy(bounds))
 
 
 def _lay_out(

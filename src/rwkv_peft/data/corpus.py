@@ -41,6 +41,10 @@ class Corpus:
     def documents(self) -> int:
         return len(self.starts) - 1
 
+    @property
+    def is_masked(self) -> bool:
+        return self.marks is not None and not self.prompts_count
+
     def counts(self, start: int, stop: int) -> NDArray[np.bool_]:
         """For each token of the range, whether it counts when it is a target."""
         if self.marks is None or self.prompts_count:
@@ -49,17 +53,17 @@ class Corpus:
 
     def example(self, start: int, stop: int) -> Example:
         """Every token of the range after its first is a target."""
-        self._check_range(start, stop)
-        tokens = self.tokens[start:stop].astype(np.int64)
+        tokens = self.checked(start, stop).astype(np.int64)
         return Example(tokens[:-1], np.where(self.counts(start + 1, stop), tokens[1:], IGNORE))
 
     def check_vocabulary(self) -> None:
         limits = np.iinfo(self.tokens.dtype)
         if limits.min < 0 or limits.max >= self.vocab_size:
             for probe in probes(len(self.tokens)):
-                self._check_range(probe.start, probe.stop)
+                self.checked(probe.start, probe.stop)
 
-    def _check_range(self, start: int, stop: int) -> None:
+    def checked(self, start: int, stop: int) -> Ints:
+        """The tokens of the range, which must be in the vocabulary."""
         tokens = self.tokens[start:stop]
         if int(tokens.min()) < 0 or int(tokens.max()) >= self.vocab_size:
             wide = tokens.astype(np.int64)
@@ -69,6 +73,7 @@ class Corpus:
                 f"model's vocabulary of {self.vocab_size}. Tokenize the data with this model's "
                 "tokenizer or, for a new model, raise --vocab_size."
             )
+        return tokens
 
 
 def probes(length: int) -> list[slice]:

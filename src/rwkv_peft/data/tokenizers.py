@@ -19,7 +19,7 @@ VOCABULARY_FILE = "vocab.json"
 WORLD_VOCAB_SIZE = 65536
 _NEOX_REPOSITORY = "EleutherAI/gpt-neox-20b"
 # Pile models are released with 50277 rows, and are often padded to a multiple of 64.
-_BY_VOCAB_SIZE = {256: "bytes", 50277: "neox", 50304: "neox", WORLD_VOCAB_SIZE: "world"}
+KNOWN_VOCAB_SIZES = {256: "bytes", 50277: "neox", 50304: "neox", WORLD_VOCAB_SIZE: "world"}
 _END_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
 
@@ -152,9 +152,10 @@ class Characters(Tokenizer):
 class HuggingFace(Tokenizer):
     """Any `tokenizer.json`."""
 
-    def __init__(self, name: str, source: str) -> None:
+    def __init__(self, name: str, path: Path) -> None:
         import tokenizers
 
+        source = path.read_text(encoding="utf-8-sig")
         specification = json.loads(source) | {"truncation": None, "padding": None}
         loaded = tokenizers.Tokenizer.from_str(json.dumps(specification))
         # From tokenizers 1.0 on, only a compiled tokenizer encodes.
@@ -163,7 +164,7 @@ class HuggingFace(Tokenizer):
         self._byte_level = '"ByteLevel"' in json.dumps(specification.get("decoder"))
         self._added = {token["content"] for token in specification.get("added_tokens", ())}
         self._identity = _digest(source)
-        self.name = name
+        self.name, self.path = name, path
         self.vocab_size = max(self._vocabulary.values()) + 1
         self.end_token = next((self._vocabulary[n] for n in _END_NAMES if n in self._vocabulary), 0)
 
@@ -226,7 +227,7 @@ def find_tokenizer(
         beside = _beside(near if near.is_dir() else near.parent, vocab_size)
         if beside is not None:
             return beside
-    name = name or _BY_VOCAB_SIZE.get(vocab_size or WORLD_VOCAB_SIZE)
+    name = name or KNOWN_VOCAB_SIZES.get(vocab_size or WORLD_VOCAB_SIZE)
     if name is None:
         return None
     tokenizer = _by_name(name)
@@ -246,7 +247,7 @@ def _beside(folder: Path, vocab_size: int) -> Tokenizer | None:
         except UserError:
             continue
         spare_rows = vocab_size - tokenizer.vocab_size
-        if spare_rows == 0 or (spare_rows > 0 and vocab_size not in _BY_VOCAB_SIZE):
+        if spare_rows == 0 or (spare_rows > 0 and vocab_size not in KNOWN_VOCAB_SIZES):
             return tokenizer
     return None
 
@@ -283,7 +284,7 @@ def _neox() -> Tokenizer:
             f"The GPT-NeoX tokenizer could not be fetched from {_NEOX_REPOSITORY} on the Hugging "
             "Face Hub. Go online once, or give --tokenizer a copy of its tokenizer.json."
         ) from error
-    return HuggingFace("neox", file.read_text(encoding="utf-8"))
+    return HuggingFace("neox", file)
 
 
 def _from_file(path: Path) -> Tokenizer:
@@ -291,10 +292,9 @@ def _from_file(path: Path) -> Tokenizer:
     if not path.is_file():
         raise UserError(f"There is no tokenizer {path}. {fix}")
     try:
-        source = path.read_text(encoding="utf-8-sig")
-        content = json.loads(source)
+        content = json.loads(path.read_bytes())
         if isinstance(content.get("model"), dict):
-            return HuggingFace(path.name, source)
+            return HuggingFace(path.name, path)
         characters = [content[str(token)] for token in range(len(content))]
         if {len(character) for character in characters} != {1}:
             raise ValueError("its entries are not characters")

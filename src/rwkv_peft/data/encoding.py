@@ -1,0 +1,78 @@
+"""Tokenizes documents whole, and marks their answers by byte offsets."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from rwkv_peft.data.chat import Document
+from rwkv_peft.data.corpus import ANSWER, PLAIN, PROMPT, Ints
+from rwkv_peft.data.tokenizers import Tokenizer
+
+
+class Chunk(NamedTuple):
+    """A stretch of a corpus."""
+
+    tokens: Ints
+    ends: Ints  # where documents end within it
+    marks: Ints | None = None
+
+
+def encode(documents: Sequence[Document], closed: bool, tokenizer: Tokenizer) -> Chunk:
+    encoded = tokenizer.encode_batch([document.text for document in documents])
+    ends = np.cumsum(np.fromiter(map(len, encoded), np.int64, len(encoded)))
+    tokens = np.fromiter(chain.from_iterable(encoded), np.int32, ends[-1])
+    if not closed:
+        return Chunk(tokens, ends[:0])
+    if tokenizer.end_token is not None:
+        tokens = np.insert(tokens, ends, tokenizer.end_token)
+        ends += np.arange(1, len(ends) + 1)
+    if all(document.answers is None for document in documents):
+        return Chunk(tokens, ends)
+    return Chunk(tokens, ends, _marks(documents, tokens, ends, tokenizer))
+
+
+def _marks(documents: Sequence[Document], tokens: Ints, ends: Ints, tokenizer: Tokenizer) -> Ints:
+    """A token is part of an answer if any of its bytes is."""
+    starts = np.append(0, ends[:-1])
+    offsets = np.zeros(len(tokens) + 1, np.int64)
+    np.cumsum(tokenizer.piece_lengths[tokens], out=offsets[1:])
+
+    edge_counts = [len(document.answers or ()) for document in documents]
+    owners = np.repeat(np.arange(len(documents)), edge_counts)
+    edges = np.fromiter(chain.from_iterable(d.answers or () for d in documents), np.int64)
+    positions = edges + offsets[starts[owners]]
+    spans = np.empty_like(edges)
+    spans[0::2] = np.searchsorted(offsets, positions[0::2], side="right") - 1
+    spans[1::2] = np.minimum(np.searchsorted(offsets, positions[1::2]), ends[owners[1::2]])
+
+    # Where the tokens do not spell the text, the tokenizer has normalised it and offsets are void.
+    sizes = [len(d.text) if d.text.isascii() else len(d.text.encode()) for d in documents]
+    for index in np.flatnonzero(offsets[ends] - offsets[starts] != sizes):
+        whole = tokens[starts[index] : ends[index]]
+        spans[owners == index] = starts[index] + _by_prefixes(documents[index], whole, tokenizer)
+
+    is_plain = [document.answers is None for document in documents]
+    marks = np.repeat(np.where(is_plain, PLAIN, PROMPT).astype(np.uint8), ends - starts)
+    for start, stop in spans.reshape(-1, 2).tolist():
+        marks[start:stop] = ANSWER
+    return marks
+
+
+def _by_prefixes(document: Document, tokens: Ints, tokenizer: Tokenizer) -> Ints:
+    """Finds each edge among the tokens by tokenizing the text before it."""
+    text = document.text.encode()
+    edges = document.answers or ()
+    found = np.full(len(edges), len(tokens))
+    prefixes = (text[:edge].decode() for edge in edges if edge <= len(text))
+    for index, prefix in enumerate(prefixes):
+        ours = np.array(tokenizer.encode(prefix)[: len(tokens)], np.int64)
+        same = int(np.append(ours == tokens[: len(ours)], False).argmin())
+        if index % 2:
+            # The answer's last tokens merge with what follows: take those that spell as much.
+            lengths = tokenizer.piece_lengths
+            spelled = np.cumsum(np.append(0, lengths[tokens[same:]]))
+            same += int(np.searchsorted(spelled, lengths[ours[same:]].sum()))
+        found[index] = min(same, len(tokens))
+    return found

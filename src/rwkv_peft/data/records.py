@@ -1,0 +1,178 @@
+"""Turns a record of any known shape into a document."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from rwkv_peft.data.chat import ASSISTANT, SYSTEM, USER, Document, Turn, render
+
+
+class RecordError(Exception):
+    """What is wrong with a record, and the fix. The reader adds where it is."""
+
+
+# The fields of each shape. A record has the first shape whose fields it has.
+_SHAPES = (
+    ("messages",),
+    ("conversations",),
+    ("instruction", "output"),
+    ("prompt", "completion"),
+    ("text",),
+    ("conversation",),
+    ("instruction", "response"),
+    ("prompt", "response"),
+    ("question", "answer"),
+    ("query", "response"),
+    ("input", "output"),
+    ("user", "assistant"),
+)
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), SYSTEM),
+    **dict.fromkeys(("user", "human"), USER),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), ASSISTANT),
+}
+
+
+def field_name(spelling: str) -> str:
+    return spelling.strip().casefold()
+
+
+class RecordParser:
+    """`sft_field` names the fields to read. Without it, each record is known by its fields."""
+
+    def __init__(self, sft_field: Sequence[str]) -> None:
+        self._named = tuple(map(field_name, sft_field))
+        self._shapes = (self._named,) if sft_field else _SHAPES
+        self._shape_of: dict[tuple[str, ...], tuple[str, ...] | None] = {}
+
+    def shape(self, names: Collection[str]) -> tuple[str, ...] | None:
+        key = tuple(names)
+        if key not in self._shape_of:
+            if len(self._shape_of) > 1000:  # records with keys of their own must not fill memory
+                self._shape_of.clear()
+            self._shape_of[key] = next((s for s in self._shapes if set(s) <= set(key)), None)
+        return self._shape_of[key]
+
+    def columns(self, names: Collection[str]) -> set[str]:
+        """Those of `names` that can matter to a document."""
+        return set(names) & {"system", "history", "input"}.union(*self._shapes)
+
+    def parse(self, record: object) -> Document:
+        fields = _fields(record, "the record")
+        shape = self.shape(fields)
+        if shape is None:
+            raise RecordError(self.describe_missing(fields))
+        if len(shape) == 2:
+            turns = _exchange(fields, *shape)
+        elif shape == ("text",) or (self._named and not isinstance(fields[shape[0]], list)):
+            return Document(_text(fields[shape[0]], shape[0]))
+        else:
+            turns = _messages(fields[shape[0]], shape[0])
+        if fields.get("system") and not (turns and turns[0].role == SYSTEM):
+            turns.insert(0, Turn(SYSTEM, _text(fields["system"], "system")))
+        return render(turns)
+
+    def describe_missing(self, names: Collection[str]) -> str:
+        found = f"it has {', '.join(repr(name[:40]) for name in list(names)[:10]) or 'no fields'}"
+        for shape in self._shapes:
+            missing = [name for name in shape if name not in names]
+            if self._named or len(missing) < len(shape):
+                return (
+                    f"the field {missing[0]!r} is missing or null ({found}). "
+                    "Add it, or name the prompt and answer fields with --sft_field."
+                )
+        return (
+            f"no known field is there ({found}). A record needs text, messages, conversations, "
+            "instruction and output, or prompt and completion; or name yours with --sft_field."
+        )
+
+
+def _fields(value: object, what: str) -> dict[str, Any]:
+    """Names in any letter case. A null is no value, as in a table whose rows differ in shape."""
+    if not isinstance(value, dict):
+        raise RecordError(f"{what} is {_kind(value)}. It must be an object with named fields.")
+    fields = {field_name(name): item for name, item in value.items() if item is not None}
+    if len(fields) < len(value):
+        # Of two spellings of one name, ours is the field and the other is an extra key.
+        fields.update((name, value[name]) for name in list(fields) if value.get(name) is not None)
+    return fields
+
+
+def _exchange(fields: Mapping[str, Any], prompt: str, answer: str) -> list[Turn]:
+    turns = _history(fields["history"]) if fields.get("history") else []
+    if _is_messages(fields[prompt]):
+        turns += _messages(fields[prompt], prompt, counts=False)
+    else:
+        question = _text(fields[prompt], prompt)
+        if prompt == "instruction" and "input" in fields and answer != "input":
+            question = f"{question.strip()}\n{_text(fields['input'], 'input').strip()}"
+        turns.append(Turn(USER, question))
+    if _is_messages(fields[answer]):
+        return turns + _messages(fields[answer], answer)
+    return [*turns, Turn(ASSISTANT, _text(fields[answer], answer))]
+
+
+def _history(value: object) -> list[Turn]:
+    """Alpaca's earlier exchanges."""
+    if _is_messages(value):
+        return _messages(value, "history")
+    if not isinstance(value, list) or not all(isinstance(p, list) and len(p) == 2 for p in value):
+        raise RecordError("'history' is not a list of [prompt, answer] pairs. Fix or remove it.")
+    return [
+        Turn(role, _text(content, "history"))
+        for pair in value
+        for role, content in zip((USER, ASSISTANT), pair, strict=True)
+    ]
+
+
+def _is_messages(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _messages(value: object, name: str, counts: bool = True) -> list[Turn]:
+    if not isinstance(value, list):
+        raise RecordError(f"{name!r} is {_kind(value)}. It must be a list of messages.")
+    turns = []
+    for number, message in enumerate(value, 1):
+        try:
+            turns.append(_turn(message, counts))
+        except RecordError as error:
+            raise RecordError(f"in message {number} of {name!r}, {error}") from None
+    return turns
+
+
+def _turn(message: object, counts: bool) -> Turn:
+    fields = _fields(message, "the message")
+    speaker = fields.get("role", fields.get("from"))
+    content = fields.get("content", fields.get("value"))
+    if speaker is None or content is None:
+        missing = "'role' (or 'from')" if speaker is None else "'content' (or 'value')"
+        raise RecordError(f"the field {missing} is missing or null. Add it.")
+    role = _ROLES.get(field_name(str(speaker)))
+    if role is None:
+        raise RecordError(
+            f"the role {str(speaker)[:40]!r} is unknown. Use system, user or assistant."
+        )
+    if isinstance(content, list):
+        content = "\n".join(map(_content_part, content))
+    return Turn(role, _text(content, "content"), counts and fields.get("weight") != 0)
+
+
+def _content_part(part: object) -> str:
+    fields = _fields(part, "a part of the content")
+    if "text" not in fields:
+        raise RecordError("a part of the content has no 'text'. Only text can be trained on.")
+    return _text(fields["text"], "text")
+
+
+def _text(value: object, name: str) -> str:
+    if isinstance(value, str):
+        return value
+    # NaN, which is not equal to itself, is how pandas writes a missing value.
+    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
+        return str(value)
+    raise RecordError(f"the field {name!r} is {_kind(value)}. It must be text.")
+
+
+def _kind(value: object) -> str:
+    kinds = {list: "a list", dict: "an object", str: "a string", type(None): "null"}
+    return kinds.get(type(value)) or repr(value)[:40]

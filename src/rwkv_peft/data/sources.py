@@ -1,0 +1,185 @@
+"""From what the user typed to the files to read, each with its format."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+from rwkv_peft.data.token_files import binidx_paths
+from rwkv_peft.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+class Format(Enum):
+    JSON = "json"
+    CSV = "csv"
+    PARQUET = "parquet"
+    TEXT = "text"
+    DUMMY = "dummy"
+    BINIDX = "binidx"
+    NUMPY = "numpy"
+    UINT16 = "uint16"
+
+
+RECORDS = frozenset({Format.JSON, Format.CSV, Format.PARQUET})
+TOKENS = frozenset({Format.BINIDX, Format.NUMPY, Format.UINT16})
+
+_BY_SUFFIX = {
+    **dict.fromkeys((".jsonl", ".json", ".ndjson"), Format.JSON),
+    **dict.fromkeys((".csv", ".tsv"), Format.CSV),
+    **dict.fromkeys((".txt", ".text", ".md"), Format.TEXT),
+    **dict.fromkeys((".bin", ".idx"), Format.BINIDX),
+    ".parquet": Format.PARQUET,
+    ".npy": Format.NUMPY,
+}
+_BY_DATA_TYPE = {
+    "utf-8": Format.TEXT,
+    "utf-16le": Format.TEXT,
+    "binidx": Format.BINIDX,
+    "numpy": Format.NUMPY,
+    "uint16": Format.UINT16,
+}
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_(infos?|dict))(\.\w+)?", re.IGNORECASE)
+_SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "test": "test",
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path  # for binidx, the prefix
+    format: Format
+    encoding: str | None = None  # of running text, if --data_type names it
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        if self.format is Format.BINIDX:
+            return binidx_paths(self.path)
+        return () if self.format is Format.DUMMY else (self.path,)
+
+
+def find_sources(
+    names: Sequence[str], data_type: str | None, splits: Sequence[str]
+) -> list[Source]:
+    """In a folder that is divided into splits, only the first of `splits` that it has is read."""
+    if data_type == "dummy":
+        return [Source(Path("dummy"), Format.DUMMY)]
+    if not names or not all(names):
+        raise UserError("There is no data to read. Add --data_file with a file or a folder.")
+    sources = []
+    for name in names:
+        path = Path(name).expanduser()
+        if path.is_dir() and not binidx_paths(path)[1].is_file():
+            sources += _in_folder(path, data_type, splits)
+        else:
+            sources.append(_source(path, data_type))
+    # Both halves of a binidx, or a file and its folder, name one source twice.
+    return list({source.path.resolve(): source for source in sources}.values())
+
+
+def _source(path: Path, data_type: str | None) -> Source:
+    is_prefix = not path.is_file() and any(file.is_file() for file in binidx_paths(path))
+    if not is_prefix and not path.is_file():
+        raise UserError(_missing(path))
+    by_name = Format.BINIDX if is_prefix else _BY_SUFFIX.get(path.suffix.lower())
+    if data_type in ("jsonl", "sft"):
+        format = by_name if by_name in RECORDS else Format.JSON
+    elif data_type:
+        format = _BY_DATA_TYPE[data_type]
+    elif by_name in (None, Format.TEXT):
+        format = Format.JSON if _begins_like_json(path) else Format.TEXT
+    else:
+        format = by_name
+    if by_name and not _agree(format, by_name, is_prefix):
+        raise UserError(
+            f"--data_type {data_type} does not fit {path}, which is {by_name.value} by its name. "
+            "Leave --data_type out: each file is then read as what it is."
+        )
+    if format is Format.BINIDX:
+        return _binidx(path if is_prefix or by_name is None else path.with_suffix(""))
+    return Source(path, format, data_type if format is Format.TEXT else None)
+
+
+def _agree(format: Format, by_name: Format, is_prefix: bool) -> bool:
+    if format is Format.UINT16:
+        return by_name is Format.BINIDX and not is_prefix  # bare tokens are often called .bin
+    return format is by_name or not {format, by_name} & (TOKENS | {Format.PARQUET})
+
+
+def _binidx(prefix: Path) -> Source:
+    for file in binidx_paths(prefix):
+        if not file.is_file():
+            raise UserError(
+                f"{file} is missing: binidx is a .bin and an .idx with one prefix. Put them side "
+                "by side. A .bin of bare tokens needs --data_type uint16 --my_sample_len N."
+            )
+    return Source(prefix, Format.BINIDX)
+
+
+def _begins_like_json(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"]*"\s*:', file.read(4096)))
+
+
+def _missing(path: Path) -> str:
+    similar = (
+        sorted(file for file in path.parent.iterdir() if file.name.startswith(path.stem))
+        if path.parent.is_dir()
+        else []
+    )
+    fix = f"Did you mean {similar[0]}?" if similar else "Check the path."
+    return f"The data {path} does not exist, as a file, a folder or a binidx prefix. {fix}"
+
+
+def _in_folder(folder: Path, data_type: str | None, splits: Sequence[str]) -> list[Source]:
+    files = sorted(
+        file
+        for file in folder.rglob("*")
+        if file.is_file()
+        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    )
+    known = [
+        file
+        for file in files
+        if file.suffix.lower() in _BY_SUFFIX and not _NOT_DATA.fullmatch(file.name)
+    ]
+    if not known:
+        raise UserError(
+            f"The folder {folder} has no data. Put files there that end in "
+            f"{', '.join(_BY_SUFFIX)}, or name the files themselves."
+        )
+    chosen = _of_split(folder, known, splits)
+    if left := sorted(set(files) - set(chosen)):
+        listed = ", ".join(str(file.relative_to(folder)) for file in left[:5])
+        more = f" and {len(left) - 5} more" if len(left) > 5 else ""
+        logger.warning("Not read from %s (not data, or another split): %s%s.", folder, listed, more)
+    return [_source(file, data_type) for file in chosen]
+
+
+def _of_split(folder: Path, files: list[Path], splits: Sequence[str]) -> list[Path]:
+    """A folder is divided if a name in it has the word train: its test files must not train."""
+
+    def split_of(file: Path) -> str | None:
+        words = re.split(r"[\W_\d]+", str(file.relative_to(folder)).lower())
+        return next((_SPLIT_NAMES[word] for word in reversed(words) if word in _SPLIT_NAMES), None)
+
+    found = {file: split_of(file) for file in files}
+    divided = "train" in found.values()
+    for split in splits:
+        wanted = _SPLIT_NAMES.get(split.lower(), split)
+        if wanted == "train":
+            return [file for file in files if not divided or found[file] in ("train", None)]
+        if chosen := [file for file in files if found[file] == wanted]:
+            return chosen
+    if not divided and len(splits) > 1:
+        return files
+    raise UserError(
+        f"The folder {folder} has no file of the split {' or '.join(splits)}. "
+        "Name the files to read."
+    )

@@ -1,0 +1,67 @@
+"""Settles the vocabulary and the tokenizer from the model, the flags and the data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from rwkv_peft.config.data import DataSettings
+from rwkv_peft.data.documents import read_documents
+from rwkv_peft.data.loading import with_progress
+from rwkv_peft.data.sources import RECORDS, TOKENS, Source
+from rwkv_peft.data.tokenizers import (
+    KNOWN_VOCAB_SIZES,
+    WORLD_VOCAB_SIZE,
+    Characters,
+    Tokenizer,
+    find_tokenizer,
+    load_tokenizer,
+)
+from rwkv_peft.errors import UserError
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    in_use: Tokenizer | None  # None if the data can be read without one
+    model_path: Path | None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """Found only on demand, so that token files train offline and with any vocabulary."""
+        return self.in_use or find_tokenizer(None, self.size, self.model_path)
+
+
+def choose_vocabulary(
+    settings: DataSettings, sources: Sequence[Source], size: int | None, model_path: Path | None
+) -> Vocabulary:
+    """`size` is the model's, or `--vocab_size` if there is no model yet."""
+    texts = [source for source in sources if source.format not in TOKENS]
+    running_text = texts == sources and not any(source.format in RECORDS for source in texts)
+    unspecified = settings.tokenizer is None and size not in KNOWN_VOCAB_SIZES
+    tokenizer: Tokenizer | None = None
+    if model_path is None and (settings.tokenizer == "chars" or (unspecified and running_text)):
+        tokenizer = _characters(settings, texts, size)
+    elif texts or settings.tokenizer or settings.loss_mask in ("qa", "se"):
+        tokenizer = load_tokenizer(settings.tokenizer, size, model_path)
+    size = size or (tokenizer.vocab_size if tokenizer else WORLD_VOCAB_SIZE)
+    return Vocabulary(size, tokenizer, model_path)
+
+
+def _characters(settings: DataSettings, texts: Sequence[Source], size: int | None) -> Characters:
+    """Running text gets just its own characters, as in the original. Records need an end too."""
+    found = {"\0"} if any(source.format in RECORDS for source in texts) else set()
+    for source, progress in with_progress(texts, "Listing characters"):
+        for block in read_documents(source, settings.sft_field, progress):
+            found.update(*(document.text for document in block.documents))
+    if not found:
+        raise UserError(
+            "The data is empty or has no text to make a vocabulary of characters from. "
+            "Give a file with text in it."
+        )
+    if size is not None and size < len(found):
+        raise UserError(
+            f"The data has {len(found)} different characters, beyond --vocab_size {size}. "
+            "Leave --vocab_size out."
+        )
+    return Characters(sorted(found))
