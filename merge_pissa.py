@@ -1,0 +1,8 @@
+"""Merge a PiSSA adapter into its base model, with the original's arguments."""
+
+import sys
+
+from rwkv_peft.cli.merge import merge_pissa
+
+if __name__ == "__main__":
+    sys.exit(merge_pissa())

@@ -1,0 +1,152 @@
+"""Reading tensors: memory-mapped, and without running anything that a file contains."""
+
+import pickle
+import warnings
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rwkv_peft.checkpoints.hub import download
+from rwkv_peft.errors import UserError
+from rwkv_peft.models.shape import ModelShape
+
+_PREFIXES = ("_forward_module.", "model.")
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)
+_ADAPTER_SUFFIXES = (".lora_A", ".lora_B", ".disha", ".init_lora_A", ".init_lora_B")
+_PICKLE_START = b"\x80"
+_ZIP_START = b"PK\x03\x04"
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A whole model. `tensors` may be any lazy mapping; nobody changes its values in place."""
+
+    path: Path
+    shape: ModelShape
+    tensors: Mapping[str, Tensor]
+
+
+def open_model(spec: str | Path) -> ModelFile:
+    """Map the model that `--load_model` names, and check every tensor's name and shape."""
+    path = locate(spec)
+    tensors = read_tensors(path)
+    if not holds_model(tensors):
+        raise UserError(
+            f"{path} holds an adapter or states, not a whole RWKV model. Give the base model here, "
+            "and this file to --adapter or --lora_load."
+            if any(name.endswith((*_ADAPTER_SUFFIXES, ".time_state")) for name in tensors)
+            else f"{path} is not an RWKV model: it has no emb.weight. Use a checkpoint with "
+            "BlinkDL's tensor names."
+        )
+    try:
+        shape = ModelShape.from_tensors({name: tuple(t.shape) for name, t in tensors.items()})
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return ModelFile(path, shape, tensors)
+
+
+def holds_model(tensors: Mapping[str, Tensor]) -> bool:
+    """Whether these are a model's own weights. An adapter may hold the embedding too."""
+    has_matrices = any(name.endswith(".att.key.weight") for name in tensors)
+    has_adapters = any(name.endswith(_ADAPTER_SUFFIXES) for name in tensors)
+    return "emb.weight" in tensors and (has_matrices or not has_adapters)
+
+
+def locate(spec: str | Path) -> Path:
+    """The local path of a file, downloading it first if it is `hf://OWNER/REPO/FILE`."""
+    if str(spec).startswith("hf://"):
+        return download(str(spec))
+    return Path(spec).expanduser()
+
+
+def read_tensors(path: Path, *, integers: bool = False) -> dict[str, Tensor]:
+    """The tensors of a .pth or .safetensors file, in its order and without wrappers' prefixes.
+
+    Weights are floats, so integer tensors are refused unless `integers` is set.
+    """
+    _check_file(path)
+    try:
+        contents = _load_safetensors(path) if path.suffix == ".safetensors" else _load_pickle(path)
+    except UserError:
+        raise
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {path}: {error.strerror or error}. Check the file and its permissions."
+        ) from None
+    except Exception as error:  # Damaged bytes raise almost any type in the libraries' parsers.
+        raise _damaged(path) from error
+    return _flat_tensors(path, contents, _FLOATS + _INTEGERS if integers else _FLOATS)
+
+
+def _check_file(path: Path) -> None:
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give the .pth or .safetensors file in it.")
+    if not path.is_file():
+        with_suffix = Path(f"{path}.pth")
+        fix = f"Did you mean {with_suffix}?" if with_suffix.is_file() else "Check the path."
+        raise UserError(f"{path} does not exist. {fix}")
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(
+        f"{path} is truncated, damaged or not a checkpoint ({path.stat().st_size:,} bytes). "
+        "Download or copy it again, and check that it is the file itself, not a link or a page."
+    )
+
+
+def _load_safetensors(path: Path) -> dict[str, Tensor]:
+    from safetensors.torch import load_file
+
+    return load_file(path)
+
+
+def _load_pickle(path: Path) -> object:
+    with path.open("rb") as file:
+        start = file.read(len(_ZIP_START))
+    if not start.startswith((_ZIP_START, _PICKLE_START)):
+        raise _damaged(path)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            mappable = start == _ZIP_START and _is_uncompressed(path)
+            return torch.load(path, map_location="cpu", mmap=mappable, weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path} is damaged, or holds Python objects that could run code, so it was not "
+            "loaded. Use a file that holds only tensors."
+        ) from error
+
+
+def _is_uncompressed(path: Path) -> bool:
+    """torch would map a compressed archive's bytes as if they were the values."""
+    with zipfile.ZipFile(path) as archive:
+        return all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
+
+
+def _flat_tensors(
+    path: Path, contents: object, dtypes: tuple[torch.dtype, ...]
+) -> dict[str, Tensor]:
+    if not isinstance(contents, dict) or not contents:
+        raise UserError(f"{path} holds no named tensors. Use a model's or an adapter's state dict.")
+    tensors = {}
+    for key, value in contents.items():
+        if not isinstance(key, str) or not _is_dense(value) or value.dtype not in dtypes:
+            raise UserError(
+                f"{path} holds {key!r}, which is not a tensor of 16, 32 or 64-bit floats. "
+                "Use a flat state dict, not a trainer's checkpoint or a quantized conversion."
+            )
+        name = key
+        for prefix in _PREFIXES:
+            name = name.removeprefix(prefix)
+        if name in tensors:
+            raise UserError(f"{path} holds {name} twice, under different prefixes. Remove one.")
+        tensors[name] = value.detach()
+    return tensors
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta

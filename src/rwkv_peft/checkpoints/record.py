@@ -1,0 +1,119 @@
+"""The record beside a saved adapter (rwkv-N.json): what its tensors alone do not say."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rwkv_peft.checkpoints.write import atomic_path
+from rwkv_peft.config.method import ADAPTER_METHODS, QUANT_CHOICES
+from rwkv_peft.errors import UserError
+
+FORMAT_VERSION = 1
+
+_METHODS = (*ADAPTER_METHODS, "state", "lisa", "full")
+_MAX_RECORD_BYTES = 2**20
+_RUNS, _RUN_LENGTH = 4, 8192
+
+
+@dataclass(frozen=True)
+class AdapterRecord:
+    """`lora_alpha` is LoRA's alone, and `start_fingerprint` is that of PiSSA's starting point."""
+
+    method: str
+    base_model: str
+    base_fingerprint: str
+    quant: str = "none"
+    state_tune: bool = False
+    lora_r: int | None = None
+    lora_alpha: float | None = None
+    start_fingerprint: str | None = None
+
+    def write(self, checkpoint: Path) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
+        with atomic_path(record_path(checkpoint)) as partial:
+            partial.write_text(text + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "AdapterRecord | None":
+        """The record beside `checkpoint`, or None if there is none."""
+        path = record_path(checkpoint)
+        if not path.is_file():
+            return None
+        values = _read_json(path)
+        if values["format_version"] != FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {values['format_version']!r}, and this release reads "
+                f"{FORMAT_VERSION}. Upgrade rwkv-peft."
+            )
+        for field in fields(cls):
+            if field.name not in values or not _is_valid(field.name, values):
+                raise _not_a_record(path, f"its {field.name} is missing or wrong")
+        return cls(**{field.name: values[field.name] for field in fields(cls)})
+
+
+def record_path(checkpoint: Path) -> Path:
+    return checkpoint.with_suffix(".json")
+
+
+def fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    """A hash of every name and shape, all of each small tensor and four stretches of a large one.
+
+    It reads a few percent of a model. The file's format, order and a wider dtype do not change it.
+    """
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        tensor = tensors[name]
+        values = tensor.detach().reshape(-1)
+        if len(values) > _RUNS * _RUN_LENGTH:
+            step = (len(values) - _RUN_LENGTH) // (_RUNS - 1)
+            values = values.unfold(0, _RUN_LENGTH, step)[:_RUNS]
+        digest.update(f"{name}{list(tensor.shape)}".encode())
+        digest.update(values.to("cpu", torch.float32).contiguous().numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _MAX_RECORD_BYTES:
+            raise _not_a_record(path, "it is over 1 MiB")
+        values = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise _not_a_record(path, str(error)) from None
+    if not isinstance(values, dict) or "format_version" not in values:
+        raise _not_a_record(path, "it has no format_version")
+    return values
+
+
+def _is_valid(name: str, values: Mapping[str, Any]) -> bool:
+    value = values[name]
+    match name:
+        case "method":
+            return value in _METHODS
+        case "quant":
+            return value in QUANT_CHOICES
+        case "state_tune":
+            return isinstance(value, bool)
+        case "lora_r":
+            return value is None or type(value) is int
+        case "lora_alpha" if values["method"] == "lora" and values.get("lora_r"):
+            return type(value) in (int, float) and 0 < value < math.inf
+        case "start_fingerprint" if values["method"] == "pissa" and values.get("lora_r"):
+            return isinstance(value, str)
+        case "lora_alpha" | "start_fingerprint":
+            return value is None
+        case _:
+            return isinstance(value, str)
+
+
+def _not_a_record(path: Path, cause: str) -> UserError:
+    return UserError(
+        f"{path} is not a usable adapter record: {cause}. Restore it, or move it away and give "
+        "the adapter's --type, --lora_alpha and --quant yourself."
+    )

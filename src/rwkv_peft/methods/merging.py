@@ -1,0 +1,233 @@
+"""The one merge: a base and what training changed, folded together a few rows at a time."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rwkv_peft.checkpoints.read import ModelFile, open_model
+from rwkv_peft.checkpoints.record import record_path
+from rwkv_peft.checkpoints.write import write_tensors
+from rwkv_peft.config.method import AdapterSettings, MergeSettings
+from rwkv_peft.errors import UserError
+from rwkv_peft.methods.adapters import Factors
+from rwkv_peft.methods.parts import holds_states, linear_of, part_of
+from rwkv_peft.methods.pissa import residual
+from rwkv_peft.methods.saved import NAMES, SavedAdapter, open_adapter
+from rwkv_peft.ops.quantized import WeightFormat, row_slices
+
+_log = logging.getLogger(__name__)
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_CPU = torch.device("cpu")
+_TOLERATED_LOSS = 0.1
+# Rounding is judged on every 64th row of a large tensor.
+_SAMPLE_STRIDE, _SAMPLE_VALUES = 64, 2**14
+
+
+class DoesNotFit(UserError):
+    """A value is beyond fp16's range."""
+
+
+class MergedWeights(Mapping[str, Tensor]):
+    """The tuned model's tensors in the base's order, each made when it is asked for.
+
+    A changed tensor comes in fp32, and the others as the base stores them.
+    """
+
+    def __init__(
+        self, base: Mapping[str, Tensor], saved: SavedAdapter, device: torch.device = _CPU
+    ) -> None:
+        self._base, self._saved, self._device = base, saved, device
+        self._adapted = set(saved.linears)
+        states = (name for name in saved.tensors if part_of(name) == "state")
+        self._names = dict.fromkeys([*base, *states])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.cast(name, torch.float32) if self._changes(name) else self._base[name]
+
+    def cast(self, name: str, dtype: torch.dtype) -> Tensor:
+        """The merged tensor on the host, rounded once."""
+        source = self._source(name)
+        if not self._changes(name) and source.dtype == dtype:
+            return source
+        merged = torch.empty(source.shape, dtype=dtype)
+        update = self._update(name)
+        for rows in row_slices(source.shape, self._device):
+            values = self._rows(name, rows)
+            if update:
+                values.addmm_(update[0][rows], update[1])
+            if dtype == torch.float16 and _overflows_fp16(values):
+                raise DoesNotFit(f"{name} has values too large for fp16. Use fp32.")
+            merged[rows] = values
+        return merged
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        """The base's dtype for this tensor; for a new one, that of the base's embedding."""
+        return self._base[name if name in self._base else "emb.weight"].dtype
+
+    def rounding_losses(self) -> tuple[float, float]:
+        """The size of the rounding error over that of the update: as stored, and in fp16."""
+        squares = torch.zeros(3, dtype=torch.float64)
+        for name in filter(self._changes, self._names):
+            stride = min(_SAMPLE_STRIDE, max(1, self._source(name).numel() // _SAMPLE_VALUES))
+            values, change = self._sample(name, slice(None, None, stride))
+            dtypes = self.stored_dtype(name), _widened(self.stored_dtype(name), torch.float16)
+            errors = (values.to(dtype).float() - values for dtype in dtypes)
+            squares += stride * torch.stack([x.norm() for x in (change, *errors)]).cpu() ** 2
+        size, stored, half = squares.sqrt().tolist()
+        return (stored / size, half / size) if size else (0.0, 0.0)
+
+    def _changes(self, name: str) -> bool:
+        linear = linear_of(name)
+        quantized = linear is not None and self._saved.quant != "none"
+        return name in self._saved.tensors or linear in self._adapted or quantized
+
+    def _source(self, name: str) -> Tensor:
+        return (self._saved.tensors if name in self._saved.tensors else self._base)[name]
+
+    def _update(self, name: str) -> Factors | None:
+        linear = linear_of(name)
+        if linear is None or linear not in self._adapted:
+            return None
+        up, down = self._saved.update(linear, self._base[name].shape[1])
+        return up.to(self._device), down.to(self._device)
+
+    def _rows(self, name: str, rows: slice) -> Tensor:
+        """A new fp32 copy of these rows, without the adapter's update."""
+        values = self._source(name)[rows].detach().to(self._device, torch.float32, copy=True)
+        linear = linear_of(name)
+        if linear is None or self._saved.quant == "none":
+            return values
+        if self._saved.start is None or linear not in self._adapted:
+            return _round_trip(values, self._saved.quant)
+        up, down = self._saved.start.factors(linear)
+        up, down = up[rows].to(self._device), down.to(self._device)
+        return _round_trip(residual(values, up, down), self._saved.quant).addmm_(up, down)
+
+    def _sample(self, name: str, rows: slice) -> tuple[Tensor, Tensor]:
+        """These merged rows, and how much of them is training's doing."""
+        values = self._rows(name, rows)
+        if update := self._update(name):
+            change = update[0][rows] @ update[1]
+            return values + change, change
+        if name not in self._saved.tensors:
+            return values, torch.zeros_like(values)
+        if name not in self._base:
+            return values, values
+        return values, values - self._base[name][rows].to(values)
+
+
+def merged_weights(base: ModelFile, settings: AdapterSettings) -> MergedWeights:
+    return MergedWeights(base.tensors, open_adapter(settings, base))
+
+
+def write_merged(
+    path: Path, weights: MergedWeights, dtype: torch.dtype | None = None
+) -> str | None:
+    """Write in `dtype`, or else as the base is stored, widened if that would lose the update.
+
+    Returns what to tell the user about the dtype, if anything.
+    """
+    stored, half = weights.rounding_losses()
+    if dtype is not None:
+        write_tensors(path, ((name, weights.cast(name, dtype)) for name in weights))
+        same = dtype == weights.stored_dtype("head.weight")
+        lost = half if dtype == torch.float16 else stored if same else 0.0
+        return f"--dtype loses {lost:.0%} of the update." if lost > _TOLERATED_LOSS else None
+
+    def write(at_least: torch.dtype | None) -> None:
+        dtypes = {name: _widened(weights.stored_dtype(name), at_least) for name in weights}
+        write_tensors(path, ((name, weights.cast(name, dtypes[name])) for name in weights))
+
+    reason = f"rounding to the base's dtype would lose {stored:.0%} of the update"
+    try:
+        if stored <= _TOLERATED_LOSS:
+            write(None)
+            return None
+        if half <= _TOLERATED_LOSS:
+            write(torch.float16)
+            return f"It is in fp16: {reason}."
+    except DoesNotFit:
+        half = math.inf
+    write(torch.float32)
+    if half == math.inf:
+        return "It is in fp32: 16 bits cannot hold both its largest values and the update."
+    return f"It is in fp32: {reason}, and fp16 {half:.0%}."
+
+
+def merge(settings: MergeSettings, adapter: AdapterSettings, *, only: str | None = None) -> None:
+    """The whole merge command. `only` is the one method that a script of the original is for."""
+    if not adapter.adapter:
+        raise UserError("There is nothing to merge. Give the adapter or state with --adapter.")
+    device = _device(settings.device)
+    base = open_model(settings.base_model)
+    saved = open_adapter(adapter, base)
+    if only not in (None, saved.method):
+        raise UserError(
+            f"{adapter.adapter} is from {NAMES[saved.method]}, and this script merges "
+            f"{NAMES[only or '']}. Use `rwkv-peft merge`, which merges every method."
+        )
+    output = Path(settings.output).expanduser()
+    source = Path(adapter.adapter).expanduser()
+    start = saved.start.path if saved.start else None
+    _check_output(output, [base.path, source, record_path(source), start])
+    note = write_merged(
+        output, MergedWeights(base.tensors, saved, device), DTYPES.get(settings.dtype)
+    )
+    into = "the base" if saved.quant == "none" else f"the base as {saved.quant} gives it"
+    _log.info("Wrote %s: %s merged into %s.", output, NAMES[saved.method], into)
+    if note:
+        _log.info("%s", note)
+    if holds_states(saved.tensors) and base.shape.major == 7:
+        _log.warning(
+            "rwkv-peft uses the state inside an RWKV-7 model, but the rwkv package and other "
+            "runtimes ignore it. There, pass each blocks.N.att.time_state as stored, as the "
+            "initial state[3 * N + 1], or load the state file itself, as RWKV-Runner does."
+        )
+
+
+def _widened(stored: torch.dtype, at_least: torch.dtype | None) -> torch.dtype:
+    return stored if at_least is None or stored.itemsize > at_least.itemsize else at_least
+
+
+def _overflows_fp16(values: Tensor) -> bool:
+    smallest, largest = values.aminmax()
+    return max(-float(smallest), float(largest)) > torch.finfo(torch.float16).max
+
+
+def _round_trip(values: Tensor, quant: str) -> Tensor:
+    weight_format = WeightFormat(quant)
+    return weight_format.dequantize(*weight_format.quantize(values), values.shape, torch.float32)
+
+
+def _device(name: str) -> torch.device:
+    if name == "cpu":
+        return _CPU
+    cards = ["cuda", "gpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if name not in cards or not torch.cuda.is_available():
+        raise UserError(
+            f"There is no device {name} here. Drop --device or --use-gpu: merging on the CPU "
+            "gives the same model."
+        )
+    return torch.device("cuda" if name == "gpu" else name)
+
+
+def _check_output(output: Path, inputs: list[Path | None]) -> None:
+    if not output.parent.is_dir():
+        raise UserError(f"The folder {output.parent} does not exist. Create it, or fix the path.")
+    for path in inputs:
+        if path and path.exists() and output.exists() and output.samefile(path):
+            raise UserError(f"The output would replace the input {path}. Choose another name.")

@@ -1,0 +1,298 @@
+"""From settings to a plan: everything about the model is checked here, and nothing is loaded."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from rwkv_peft.checkpoints.read import ModelFile, open_model
+from rwkv_peft.checkpoints.record import fingerprint
+from rwkv_peft.config import method as defaults
+from rwkv_peft.config.method import AdapterSettings, MethodSettings, canonical_quant
+from rwkv_peft.config.model import ModelSettings
+from rwkv_peft.errors import UserError
+from rwkv_peft.methods.adapters import Adapter, Lora, Miss
+from rwkv_peft.methods.layout import Layout
+from rwkv_peft.methods.lisa import Lisa
+from rwkv_peft.methods.parts import holds_states, layer_of, linear_of, part_of, state_names
+from rwkv_peft.methods.pissa import START_FILE, Start, read_start
+from rwkv_peft.methods.saved import NAMES, SavedAdapter, open_adapter, require_states
+from rwkv_peft.methods.sizes import check_sizes, fresh_shape
+from rwkv_peft.models.rwkv import RWKV
+from rwkv_peft.models.shape import ModelShape
+
+_log = logging.getLogger(__name__)
+
+INIT_FILE = "rwkv-init.pth"
+_PLACEHOLDER = "rwkv-0"
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    """`layout.trained` is all that ever trains. `base` is None for a model still to be made."""
+
+    method: str
+    layout: Layout
+    base: ModelFile | None
+    loaded: SavedAdapter | None
+    start: Start | None
+    lisa: Lisa | None
+    settings: MethodSettings
+    untrained: bool
+
+    @property
+    def shape(self) -> ModelShape:
+        return self.layout.shape
+
+    @cached_property
+    def switched(self) -> frozenset[str]:
+        """The tensors that train only while LISA has drawn their layer."""
+        return frozenset(filter(linear_of, self.layout.trained) if self.lisa else ())
+
+    def layout_for(self, layers: Iterable[int]) -> Layout:
+        """The layout while LISA trains these layers."""
+        drawn = set(layers)
+        resting = {name for name in self.switched if layer_of(name) not in drawn}
+        return replace(self.layout, trained=self.layout.trained - resting)
+
+    def skeleton(self, dtype: torch.dtype) -> RWKV:
+        """The model on the meta device, as one step sees it."""
+        return self.layout_for(range(self.lisa.layers if self.lisa else 0)).skeleton(dtype)
+
+    @cached_property
+    def model(self) -> RWKV:
+        return self.skeleton(torch.float32)
+
+    @property
+    def saved_bytes(self) -> int:
+        """The most that one rwkv-N.pth takes."""
+        names = self.layout.trained.union(self.loaded.tensors if self.loaded else ())
+        return 4 * sum(p.numel() for name, p in self.model.named_parameters() if name in names)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the base. Empty for a new model, also on resume: its seed and sizes define it."""
+        return fingerprint(self.base.tensors) if self.base and not self.untrained else ""
+
+    @property
+    def input_files(self) -> list[Path]:
+        loaded = Path(self.settings.lora_load).expanduser() if self.loaded else None
+        paths = (self.base and self.base.path, loaded, self.start and self.start.path)
+        return [path for path in paths if path]
+
+    def initial_files(self, folder: Path) -> list[Path]:
+        """What `Tuned.save_initial` writes. A file that this run started from is left alone."""
+        files = [] if self.base else [folder / INIT_FILE]
+        if self.method == "pissa" and self.layout.adapted:
+            target, source = folder / START_FILE, self.start and self.start.path
+            if not (source and target.exists() and target.samefile(source)):
+                files.append(target)
+        return files
+
+    @property
+    def description(self) -> str:
+        """The method in one line."""
+        layout, words = self.layout, [NAMES[self.method]]
+        if layout.adapter:
+            words.append(f"rank {layout.adapter.rank}")
+            if self.method == "lora" and isinstance(layout.adapter, Lora):
+                words.append(f"alpha {layout.adapter.alpha:g}, dropout {layout.adapter.dropout:g}")
+            words.append("on " + " and ".join(_parts(f"{name}.weight" for name in layout.adapted)))
+        if self.lisa:
+            words.append(f"{self.lisa.layers} layers at a time for {self.lisa.period} steps")
+        beside = [part for part in _parts(layout.trained) if part != "adapter"]
+        if self.method in defaults.ADAPTER_METHODS and beside:
+            words.append("with " + " ".join(beside))
+        if layout.quant != "none":
+            words.append(f"{layout.quant} base")
+        if self.loaded:
+            words.append(f"continuing {self.settings.lora_load}")
+        return ", ".join(words)
+
+
+def plan_model(
+    model: ModelSettings,
+    method: MethodSettings,
+    vocab_size: int | None = None,
+    *,
+    resume_folder: Path | None = None,
+) -> ModelPlan:
+    """`vocab_size` is for a new model. A resumed run starts from its folder's initial files."""
+    if resume_folder and method.peft == "pissa" and (resume_folder / START_FILE).exists():
+        method = replace(method, pissa_init=str(resume_folder / START_FILE))
+    if not model.from_scratch:
+        base = open_model(model.load_model)
+    elif resume_folder and (resume_folder / INIT_FILE).exists():
+        base = open_model(resume_folder / INIT_FILE)
+    else:
+        return _plan(fresh_shape(model, vocab_size), None, method, model.dropout, untrained=True)
+    check_sizes(model, base)
+    return _plan(base.shape, base, method, model.dropout, untrained=model.from_scratch)
+
+
+def plan_weights(base: ModelFile, method: MethodSettings, dropout: float = 0.0) -> ModelPlan:
+    """A plan for weights from anywhere, such as random ones that are made as they are read."""
+    return _plan(base.shape, base, method, dropout, untrained=False)
+
+
+def _plan(
+    shape: ModelShape,
+    base: ModelFile | None,
+    settings: MethodSettings,
+    dropout: float,
+    *,
+    untrained: bool,
+) -> ModelPlan:
+    _check_method(settings, shape, untrained)
+    loaded = _continued(settings, base)
+    start = _given_start(settings, base, loaded)
+    names = list(shape.tensor_shapes())
+    chosen = _chosen(settings, names, loaded, start, untrained)
+    linears, trained = set(), set(chosen)
+    if not settings.trains_weights:
+        linears = {linear for name in chosen if (linear := linear_of(name))}
+        trained -= {f"{linear}.weight" for linear in linears}
+    adapted = linears.union(loaded.linears if loaded else ())
+    if start and adapted != set(start.linears):
+        raise UserError(
+            f"{start.path} decomposes other layers than these parts adapt. "
+            "Leave --lora_parts and --train_parts out, or give those of its run."
+        )
+    adapter = _adapter(settings, loaded, start) if adapted else None
+    if adapter:
+        trained |= {f"{linear}.{key}" for linear in linears for key in adapter.shapes(0, 0)}
+    if settings.state_tune:
+        trained |= set(state_names(shape.n_layer))
+    layout = Layout(
+        shape,
+        adapter,
+        tuple(linear for name in names if (linear := linear_of(name)) and linear in adapted),
+        shape.has_time_state or holds_states(trained.union(loaded.tensors if loaded else ())),
+        loaded.quant if loaded else canonical_quant(settings.quant) or "none",
+        frozenset(trained),
+        dropout,
+    )
+    if loaded and (resting := _parts(set(loaded.tensors) - trained)):
+        _log.info("Not trained now, but kept from --lora_load: %s tensors.", ", ".join(resting))
+    lisa = (
+        Lisa(shape.n_layer, settings.lisa_r, settings.lisa_k) if settings.peft == "lisa" else None
+    )
+    return ModelPlan(settings.name, layout, base, loaded, start, lisa, settings, untrained)
+
+
+def _check_method(settings: MethodSettings, shape: ModelShape, untrained: bool) -> None:
+    if settings.state_tune:
+        require_states(shape)
+    if settings.name == "state" and untrained:
+        raise UserError(
+            "State tuning needs a trained model: in a new one the state does not reach the output. "
+            "Give --load_model."
+        )
+    if settings.peft == "lisa" and settings.lisa_r > shape.n_layer:
+        raise UserError(
+            f"--lisa_r is {settings.lisa_r}, but the model has {shape.n_layer} layers. Lower it."
+        )
+    if unread := settings.unread():
+        flags = ", ".join(f"--{name}" for name in unread)
+        why = ": its scale is 1, with no dropout" if settings.peft in ("pissa", "miss") else ""
+        _log.warning("%s: no effect on %s%s.", flags, NAMES[settings.name], why)
+    elif settings.peft == "pissa":
+        _log.info("PiSSA's scale is 1, with no dropout.")
+
+
+def _continued(settings: MethodSettings, base: ModelFile | None) -> SavedAdapter | None:
+    """The adapter that `--lora_load` names."""
+    path = settings.lora_load
+    if not path:
+        return None
+    if path == _PLACEHOLDER and not Path(path).is_file():
+        _log.info("--lora_load %s is the examples' placeholder, so nothing is continued.", path)
+        return None
+    if settings.trains_weights:
+        raise UserError(
+            f"--lora_load continues an adapter, and {NAMES[settings.name]} has none. Add the "
+            "adapter's method, such as --lora, or merge it and train the merged model."
+        )
+    if base is None:
+        raise UserError(
+            f"--lora_load needs the model that {path} was trained on. Give it with --load_model; "
+            f"after a run from scratch, it is that run's {INIT_FILE}."
+        )
+    pissa = settings.peft == "pissa"
+    given = AdapterSettings(
+        adapter=path,
+        lora_alpha=settings.lora_alpha if settings.peft == "lora" else None,
+        lora_init=settings.pissa_init if pissa else "",
+        quant=settings.quant,
+    )
+    loaded = open_adapter(given, base, expected=settings.name)
+    if loaded.method not in (settings.name, "state"):
+        raise UserError(
+            f"{path} is from {NAMES[loaded.method]}, so {NAMES[settings.name]} cannot continue it. "
+            f"Use --peft {loaded.method}, or merge it and train the merged model."
+        )
+    return loaded
+
+
+def _given_start(
+    settings: MethodSettings, base: ModelFile | None, loaded: SavedAdapter | None
+) -> Start | None:
+    if loaded and loaded.start:
+        return loaded.start
+    if settings.peft != "pissa" or not settings.pissa_init:
+        return None
+    if base is None:
+        raise UserError("--pissa_init needs the model that it decomposes. Give --load_model.")
+    return read_start(Path(settings.pissa_init).expanduser(), base.tensors)
+
+
+def _chosen(
+    settings: MethodSettings,
+    names: list[str],
+    loaded: SavedAdapter | None,
+    start: Start | None,
+    untrained: bool,
+) -> set[str]:
+    """The base's tensors that train: directly or, a linear layer's weight, through an adapter."""
+    if settings.trains_weights:
+        return {name for name in names if part_of(name) not in ("unused", "state")}
+    if settings.name == "state":
+        return set()
+    parts, inherited = set(), set()
+    if settings.lora_parts is not None or settings.train_parts is not None:
+        parts = {*(settings.lora_parts or defaults.ADAPTED_PARTS), *(settings.train_parts or ())}
+        if "ln" in (settings.train_parts or ()):
+            parts.add("ln_out")
+    elif loaded and loaded.method != "state":
+        inherited = {*loaded.tensors, *(f"{linear}.weight" for linear in loaded.linears)}
+    elif start:
+        parts = set(defaults.DEFAULT_PARTS) - set(defaults.ADAPTED_PARTS)
+        inherited = {f"{linear}.weight" for linear in start.linears}
+    else:
+        parts = set(defaults.DEFAULT_PARTS)
+    if settings.emb or untrained:
+        parts |= {"emb", "head"}
+    if untrained:
+        parts |= {"ln", "ln_out"}
+    usable = (name for name in names if part_of(name) not in ("unused", "state"))
+    return {name for name in usable if part_of(name) in parts or name in inherited}
+
+
+def _adapter(settings: MethodSettings, loaded: SavedAdapter | None, start: Start | None) -> Adapter:
+    earlier = loaded.adapter if loaded else None
+    known = earlier.rank if earlier else start.rank if start else None
+    if known and settings.lora_r not in (None, known):
+        source = settings.lora_load if earlier else settings.pissa_init
+        raise UserError(f"--lora_r is {settings.lora_r}, but {source} has rank {known}. Drop it.")
+    rank = known or settings.lora_r or defaults.DEFAULT_RANK
+    if settings.peft != "lora":
+        return Miss(rank) if settings.peft == "miss" else Lora(rank, rank)
+    alpha = earlier.alpha if isinstance(earlier, Lora) else settings.lora_alpha
+    return Lora(rank, alpha or defaults.DEFAULT_ALPHA, settings.lora_dropout)
+
+
+def _parts(names: Iterable[str]) -> list[str]:
+    return sorted(set(map(part_of, names)))

@@ -1,0 +1,129 @@
+"""Formats for frozen matrices: int8 and fp8 with a scale a row, nf4 and fp4 with a scale per 64.
+
+The 4-bit formats are bitsandbytes'. Quantizing uses only correctly rounded operations, so a merge
+on the CPU finds the very codes that a run on a GPU trained with; bitsandbytes does not promise it.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rwkv_peft.ops.backend import Backend
+
+BLOCK = 64
+
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+_FP4 = tuple(sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3))
+# The value of each 4-bit code.
+_LEVELS = {"nf4": _NF4, "fp4": _FP4}
+# The stored dtype and its largest value.
+_ROW_FORMATS = {"int8": (torch.int8, 127.0), "fp8": (torch.float8_e4m3fn, 448.0)}
+_SMALLEST_SCALE = 1e-30
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """int8 and fp8: packed `[out, in]`, scales `[out]`. nf4 and fp4: packed uint8 `[blocks, 32]`
+    with the earlier value in the high half of a byte, scales `[blocks]`. Scales are fp32.
+    """
+
+    name: str
+    backend: Backend = "torch"
+
+    def empty(self, shape: Sequence[int], device: torch.device | str) -> tuple[Tensor, Tensor]:
+        """Uninitialised (packed, scales) for a matrix of this shape."""
+        if self.name in _LEVELS:
+            size, dtype = (-(-math.prod(shape) // BLOCK), BLOCK // 2), torch.uint8
+        else:
+            size, dtype = (shape[0], shape[1]), _ROW_FORMATS[self.name][0]
+        packed = torch.empty(size, dtype=dtype, device=device)
+        return packed, torch.empty(size[0], dtype=torch.float32, device=device)
+
+    def quantize(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        packed, scales = self.empty(weight.shape, weight.device)
+        self.quantize_into(weight, packed, scales)
+        return packed, scales
+
+    def quantize_into(self, weight: Tensor, packed: Tensor, scales: Tensor) -> None:
+        """Fill `packed` and `scales`, moving `weight` to their device a few rows at a time."""
+        done = 0
+        for rows in row_slices(weight.shape, packed.device):
+            values = weight[rows].to(packed.device).float()
+            codes, sizes = (self._pack_blocks if self.name in _LEVELS else self._pack_rows)(values)
+            packed[done : done + len(sizes)] = codes
+            scales[done : done + len(sizes)] = sizes
+            done += len(sizes)
+
+    def dequantize(
+        self, packed: Tensor, scales: Tensor, shape: Sequence[int], dtype: torch.dtype
+    ) -> Tensor:
+        """The dense `[out, in]` matrix. With kernels it is one launch and no temporary."""
+        levels = _levels(self.name, packed.device) if self.name in _LEVELS else None
+        if self.backend != "torch":
+            from rwkv_peft.ops.kernels.quantized import dequantize
+
+            return dequantize(packed, scales, levels, shape, dtype)
+        if levels is None:
+            return packed.float().mul_(scales[:, None]).to(dtype)
+        pairs = _level_pairs(self.name, packed.device).index_select(0, packed.view(-1).int())
+        values = pairs.view(torch.float32).view(-1, BLOCK).mul_(scales[:, None])
+        return values.view(-1)[: math.prod(shape)].view(*shape).to(dtype)
+
+    def _pack_rows(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        dtype, largest = _ROW_FORMATS[self.name]
+        scales = values.abs().amax(1).mul_(1 / largest).clamp_(min=_SMALLEST_SCALE)
+        scaled = (values / scales[:, None]).clamp_(-largest, largest)
+        return (scaled if dtype.is_floating_point else scaled.round_()).to(dtype), scales
+
+    def _pack_blocks(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = torch.nn.functional.pad(values.reshape(-1), (0, -values.numel() % BLOCK))
+        blocks = blocks.view(-1, BLOCK)
+        scales = blocks.abs().amax(1)
+        scaled = blocks * scales.clamp(min=_SMALLEST_SCALE).reciprocal()[:, None]
+        codes = _nearest_codes(self.name, scaled.view(-1)).view(-1, BLOCK)
+        return codes[:, 0::2] << 4 | codes[:, 1::2], scales
+
+
+def row_slices(shape: Sequence[int], device: torch.device) -> Iterator[slice]:
+    """Cut a matrix into pieces of whole rows and whole blocks, to bound temporaries.
+
+    On the CPU a piece stays in the cache. On a GPU it is large enough to hide the launches.
+    """
+    width = math.prod(shape[1:])
+    multiple = BLOCK // math.gcd(BLOCK, width)
+    values = 2**18 if device.type == "cpu" else 2**22
+    rows = max(1, values // (width * multiple)) * multiple
+    return (slice(start, start + rows) for start in range(0, shape[0], rows))
+
+
+def _nearest_codes(name: str, values: Tensor) -> Tensor:
+    """The uint8 code of the level nearest to each value in [-1, 1]."""
+    midpoints, codes = _midpoints(name, values.device)
+    return codes.index_select(0, torch.bucketize(values, midpoints, out_int32=True))
+
+
+@functools.cache
+def _midpoints(name: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    levels, codes = torch.tensor(_LEVELS[name]).sort(stable=True)
+    return ((levels[1:] + levels[:-1]) / 2).to(device), codes.to(device, torch.uint8)
+
+
+@functools.cache
+def _levels(name: str, device: torch.device) -> Tensor:
+    return torch.tensor(_LEVELS[name], dtype=torch.float32, device=device)
+
+
+@functools.cache
+def _level_pairs(name: str, device: torch.device) -> Tensor:
+    """For each byte, its two fp32 levels as one int64: one look-up unpacks both."""
+    levels = _levels(name, device)
+    return torch.cartesian_prod(levels, levels).contiguous().view(torch.int64).view(-1)
