@@ -53,9 +53,15 @@ def settings_text(settings: TrainSettings) -> str:
             for option in options_of(type(group))
             if option.name not in _NOT_SAVED and getattr(group, option.name) is not None
         }
-        text = yaml.safe_dump(values, allow_unicode=True, sort_keys=False, width=MAX_BYTES)
+        text = yaml.dump(values, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=MAX_BYTES)
         sections.append(f"# {title_of(type(group))}\n{text}")
     return "\n".join(sections)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        # Only double quotes keep every kind of line break as it was.
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
 
 
 def _read_pairs(path: Path) -> Pairs:

@@ -121,7 +121,7 @@ def _chosen_method(layer: Values, earlier: str, tunes_state: bool) -> tuple[str,
         named[f"--peft {peft}"] = SYNONYMS["peft"].get(peft or "", peft or "none")
     if not named:
         dropped = any(layer.get(flag) is False for flag in _SWITCHES if _SWITCHES[flag] == earlier)
-        return "none" if dropped else earlier, tunes_state
+        return "none" if dropped else earlier, tunes_state and "state_tune" not in layer
     methods = set(named.values())
     if methods == {"lora", "pissa"}:
         methods = {"pissa"}
@@ -157,7 +157,9 @@ def _meanings(layer: Values, method: str) -> Iterator[tuple[str, str, Any]]:
         yield "--train_type", "state_tune", True
     if layer.get("train_type") == "infctx":
         yield "--train_type", "long_context", True
-    if layer.get("fla"):
+    if layer.get("fla") and layer.get("accelerator") == "cpu":
+        log.warning("--fla has no effect with --accelerator cpu: the kernels run on GPUs.")
+    elif layer.get("fla"):
         yield "--fla", "op", "triton"
     if layer.get("pissa_load"):
         if method != "pissa":
