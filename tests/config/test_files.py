@@ -41,14 +41,14 @@ def test_files_as_editors_save_them(tmp_path, name, text, newline, encoding):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("# nothing\n", {}),
+        ("peft: LoRA\nlora_r: 8.0\nlora_load:", {"peft": "lora", "lora_r": 8, "lora_load": ""}),
         ("proj_dir: 2025-01-02", {"proj_dir": "2025-01-02"}),
         ("proj_dir: ~/runs", {"proj_dir": str(Path.home() / "runs")}),
         ("load_model: 0", {"load_model": "0"}),
         ("grad_cp: true", {"grad_cp": "1"}),
         ("--train_stage: 3", {"my_pile_stage": 3}),
         ("data_file: a b.jsonl", {"data_file": ("a b.jsonl",)}),
-        ("epoch_steps:", {"epoch_steps": None}),
+        ("epoch_steps: null", {"epoch_steps": None}),
         ("lora_config: {lora_r: 4}", {"lora_config": '{"lora_r": "4"}'}),
     ],
 )
@@ -69,6 +69,8 @@ def test_values_mean_what_they_would_as_flags(tmp_path, text, expected):
         ("a.json", '{"lr_init": NaN}', "takes a number"),
         ("a.yaml", "wandb: false", "takes text, not false"),
         ("a.yaml", "lora: 2", "write 1 or 0"),
+        ("a.yaml", "", "does not map flags to values"),
+        ("a.yaml", "peft:", "is not one of"),
         ("a.yaml", "- lora", "does not map flags to values"),
         ("a.yaml", "lora: 1\n\tlora_r: 4", "line 2"),
         ("a.json", '{"lora": true,}', "line 1"),

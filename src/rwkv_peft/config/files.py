@@ -53,7 +53,9 @@ def settings_text(settings: TrainSettings) -> str:
             for option in options_of(type(group))
             if option.name not in _NOT_SAVED and getattr(group, option.name) is not None
         }
-        text = yaml.dump(values, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=MAX_BYTES)
+        text = yaml.dump(
+            values, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=MAX_BYTES
+        )
         sections.append(f"# {title_of(type(group))}\n{text}")
     return "\n".join(sections)
 
@@ -78,7 +80,7 @@ def _read_pairs(path: Path) -> Pairs:
             top = json.loads(content, object_pairs_hook=tuple, parse_int=str, parse_float=str)
         else:
             node = yaml.compose(content, yaml.SafeLoader)
-            top = () if node is None else _plain(node, depth=2)
+            top = None if node is None else _plain(node, depth=2)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         reason = _reason(error)
         raise UserError(f"{path} is not {language} in UTF-8: {reason}. Correct the file.") from None
@@ -98,7 +100,8 @@ def _plain(node: yaml.Node, depth: int) -> Any:
     if isinstance(node, yaml.ScalarNode):
         if node.tag.endswith(":bool"):
             return node.value.lower() in ("true", "yes", "on")
-        return None if node.tag.endswith(":null") else node.value
+        # A value that was forgotten is not a request for the default.
+        return None if node.tag.endswith(":null") and node.value else node.value
     if depth == 0:
         return []
     if isinstance(node, yaml.SequenceNode):

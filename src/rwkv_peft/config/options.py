@@ -57,8 +57,8 @@ class Option:
         if self.is_path and word.startswith("~/"):
             # No shell expands it in a file, or after the = of a flag.
             return str(Path(word).expanduser())
-        value = _CONVERTERS[self.kind](word)
         choices, minimum, maximum = self.flag.choices, self.flag.minimum, self.flag.maximum
+        value = _CONVERTERS[self.kind](word.strip().lower() if choices else word)
         if choices and value not in choices:
             names = [str(choice) for choice in choices]
             raise UserError(f"{word!r} is not one of {', '.join(names)}{suggestion(word, names)}")
@@ -130,7 +130,7 @@ def _real(word: str) -> float:
 
 def _whole(word: str) -> int:
     try:
-        return int(word)
+        return int(word.removesuffix(".0"))
     except ValueError:
         # Token counts are typed as 1.5e9. "1.024" may be a thousands mark, so it needs the "e".
         if "e" in word.lower() and word[0].isdigit() and _real(word).is_integer():
