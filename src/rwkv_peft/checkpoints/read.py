@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rwkv_peft.checkpoints.hub import download
+from rwkv_peft.checkpoints.huggingface import read_folder
 from rwkv_peft.errors import UserError
 from rwkv_peft.models.shape import ModelShape
 
@@ -34,7 +35,7 @@ class ModelFile:
 def open_model(spec: str | Path) -> ModelFile:
     """Map the model that `--load_model` names, and check every tensor's name and shape."""
     path = locate(spec)
-    tensors = read_tensors(path)
+    tensors = read_folder(path, read_tensors) if path.is_dir() else read_tensors(path)
     if not holds_model(tensors):
         raise UserError(
             f"{path} holds an adapter or states, not a whole RWKV model. Give the base model here, "

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rwkv_peft.checkpoints.write import atomic_path
+from rwkv_peft.checkpoints.atomic import atomic_path
 from rwkv_peft.config.method import ADAPTER_METHODS, QUANT_CHOICES
 from rwkv_peft.errors import UserError
 

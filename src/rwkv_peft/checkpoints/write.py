@@ -1,16 +1,14 @@
-"""Writing files whole or not at all, and tensors one at a time."""
+"""Writing tensors one at a time."""
 
 import io
 import os
 import pickle
-import secrets
 import struct
 import sys
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -18,10 +16,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from rwkv_peft.errors import UserError
-
-# What a killed writer leaves behind.
-PARTIAL_FILES = ".*.partial"
+from rwkv_peft.checkpoints.atomic import atomic_path
 
 _STORAGE_TYPES = {
     torch.bfloat16: torch.BFloat16Storage,
@@ -40,35 +35,11 @@ _FIELD_HEADER = struct.Struct("<2sH")
 _PIECE_BYTES = 2**20
 
 
-@contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """A temporary path to write to. It becomes `path`, on disk, only if the block finishes.
-
-    An OSError in the block, such as a full disk, becomes a UserError that names `path`.
-    """
-    if path.exists() and not path.is_file():
-        raise UserError(f"{path} exists and is not an ordinary file. Choose another name.")
-    partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
-    try:
-        try:
-            yield partial
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {path}: {error.strerror or error}. Earlier files are intact. "
-            "Check the folder, its permissions and the free space on its disk."
-        ) from error
-
-
 def write_tensors(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """Write a .safetensors file if `path` ends so, else a .pth. Holds two tensors at a time."""
     with atomic_path(path) as partial:
         if path.suffix == ".safetensors":
-            _write_safetensors(partial, tensors)
+            write_safetensors(partial, tensors)
         else:
             write_pth(partial, tensors)
 
@@ -99,7 +70,7 @@ def write_pth(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
         _add_entry(archive, file, "version", memoryview(b"3\n"))
 
 
-def _write_safetensors(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+def write_safetensors(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """The format starts with every tensor's size, so they wait in a mapped file beside it."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file

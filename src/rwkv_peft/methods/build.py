@@ -159,7 +159,8 @@ def _new_adapters(plan: ModelPlan, model: RWKV, seed: int) -> dict[str, Tensor]:
     if plan.layout.adapter is None:
         return {}
     generator = torch.Generator().manual_seed(seed)
-    layers, tensors = model.linears(), {}
+    layers = model.linears()
+    tensors: dict[str, Tensor] = {}
     for name in plan.layout.adapted:
         layer = layers[name]
         initial = plan.layout.adapter.initial(layer.out_features, layer.in_features, generator)

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _CPU = torch.device("cpu")
-_TOLERATED_LOSS = 0.1
+TOLERATED_LOSS = 0.1
 # Rounding is judged on every 64th row of a large tensor.
 _SAMPLE_STRIDE, _SAMPLE_VALUES = 64, 2**14
 
@@ -69,7 +69,7 @@ class MergedWeights(Mapping[str, Tensor]):
             values = self._rows(name, rows)
             if update:
                 values.addmm_(update[0][rows], update[1])
-            if dtype == torch.float16 and _overflows_fp16(values):
+            if dtype == torch.float16 and overflows_fp16(values):
                 raise DoesNotFit(f"{name} has values too large for fp16. Use fp32.")
             merged[rows] = values
         return merged
@@ -146,7 +146,7 @@ def write_merged(
         write_tensors(path, ((name, weights.cast(name, dtype)) for name in weights))
         same = dtype == weights.stored_dtype("head.weight")
         lost = half if dtype == torch.float16 else stored if same else 0.0
-        return f"--dtype loses {lost:.0%} of the update." if lost > _TOLERATED_LOSS else None
+        return f"--dtype loses {lost:.0%} of the update." if lost > TOLERATED_LOSS else None
 
     def write(at_least: torch.dtype | None) -> None:
         dtypes = {name: _widened(weights.stored_dtype(name), at_least) for name in weights}
@@ -154,10 +154,10 @@ def write_merged(
 
     reason = f"rounding to the base's dtype would lose {stored:.0%} of the update"
     try:
-        if stored <= _TOLERATED_LOSS:
+        if stored <= TOLERATED_LOSS:
             write(None)
             return None
-        if half <= _TOLERATED_LOSS:
+        if half <= TOLERATED_LOSS:
             write(torch.float16)
             return f"It is in fp16: {reason}."
     except DoesNotFit:
@@ -183,7 +183,7 @@ def merge(settings: MergeSettings, adapter: AdapterSettings, *, only: str | None
     output = Path(settings.output).expanduser()
     source = Path(adapter.adapter).expanduser()
     start = saved.start.path if saved.start else None
-    _check_output(output, [base.path, source, record_path(source), start])
+    check_output(output, [base.path, source, record_path(source), start])
     note = write_merged(
         output, MergedWeights(base.tensors, saved, device), DTYPES.get(settings.dtype)
     )
@@ -203,7 +203,7 @@ def _widened(stored: torch.dtype, at_least: torch.dtype | None) -> torch.dtype:
     return stored if at_least is None or stored.itemsize > at_least.itemsize else at_least
 
 
-def _overflows_fp16(values: Tensor) -> bool:
+def overflows_fp16(values: Tensor) -> bool:
     smallest, largest = values.aminmax()
     return max(-float(smallest), float(largest)) > torch.finfo(torch.float16).max
 
@@ -225,7 +225,7 @@ def _device(name: str) -> torch.device:
     return torch.device("cuda" if name == "gpu" else name)
 
 
-def _check_output(output: Path, inputs: list[Path | None]) -> None:
+def check_output(output: Path, inputs: list[Path | None]) -> None:
     if not output.parent.is_dir():
         raise UserError(f"The folder {output.parent} does not exist. Create it, or fix the path.")
     for path in inputs:

@@ -74,7 +74,7 @@ def compute_start(
     """Decompose each (linear, weight) on the weight's device. Rank 0 decides for all ranks."""
     generator = torch.Generator().manual_seed(seed)
     several_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     if not several_ranks or dist.get_rank() == 0:
         for linear, weight in weights:
             if not weight.isfinite().all():

@@ -43,7 +43,7 @@ def dequantize(
     if levels is None:
         out = torch.empty(*shape, dtype=dtype, device=packed.device)
         grid = (shape[0], triton.cdiv(shape[1], _COLUMNS))
-        scale_rows_kernel[grid](packed, scales, out, shape[1], COLUMNS=_COLUMNS)
+        scale_rows_kernel[grid](packed, scales, out, shape[1], COLUMNS=_COLUMNS, num_warps=8)
         return out
     words = packed.view(torch.int32)
     count = words.numel()
