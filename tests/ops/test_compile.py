@@ -85,5 +85,7 @@ def test_every_kernel_compiles_and_fits(capability):
     )
     assert result.returncode == 0, result.stderr
     compiled = json.loads(result.stdout.splitlines()[-1])
-    assert [(name, size) for name, size in compiled if size > SHARED_MEMORY[capability] * 1024] == []
+    assert [
+        (name, size) for name, size in compiled if size > SHARED_MEMORY[capability] * 1024
+    ] == []
     assert kernels_in_source() - {name for name, _ in compiled} == set(), "add them to LAUNCHES"

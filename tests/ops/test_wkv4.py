@@ -67,3 +67,16 @@ def test_reference_survives_keys_that_overflow_fp32():
 
 def test_reference_restarts_at_each_document():
     check("torch", draw((1, 75, 12), lengths=[0, 1, 40, 0, 34, 0], dtype=torch.float64))
+
+
+@pytest.mark.parametrize("length", [1, 17, 100])
+def test_kernels_match_the_recurrence(length, device):
+    check("triton", draw((1 if length > 17 else 2, length, 12), device=device))
+
+
+def test_kernels_survive_keys_that_overflow_fp32(device):
+    check("triton", draw((1, 40, 300), spread=60, device=device) | {"state": None})
+
+
+def test_kernels_restart_at_each_document(device):
+    check("triton", draw((1, 37, 12), lengths=[0, 1, 16, 0, 20], device=device))

@@ -67,3 +67,21 @@ def test_reference_is_accurate_in_fp32(decays):
 
 def test_reference_restarts_at_each_document():
     check("torch", draw((1, 75, 2, 4), lengths=[0, 1, 40, 0, 34, 0], dtype=torch.float64))
+
+
+@pytest.mark.parametrize("length", [1, 17, 100, 1024])
+def test_kernels_match_the_recurrence(length, device):
+    check("triton", draw((1 if length > 100 else 2, length, 1, 16), device=device))
+
+
+@pytest.mark.parametrize(("version", "decays"), [(6, SLOW), (6, STRONG), (5, MIXED)])
+def test_kernels_hold_at_any_decay(version, decays, device):
+    check("triton", draw((1, 70, 2, 16), decays, version=version, device=device))
+
+
+def test_kernels_split_large_heads(device):
+    check("triton", draw((1, 40, 2, 64), (-6, 1), device=device))
+
+
+def test_kernels_restart_at_each_document(device):
+    check("triton", draw((1, 107, 2, 16), (-6, 1), lengths=[0, 1, 64, 0, 42, 0], device=device))

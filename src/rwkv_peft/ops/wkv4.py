@@ -38,7 +38,13 @@ def wkv4(
     state: fp32 [S, 3, D] holding a, b and p; empty if None. The last state's p is only a scale:
         the whole gradient flows through its a and b.
     """
-    return _reference(k, v, time_decay, time_first, state, bounds)
+    inputs = (k, v, time_decay, time_first, state, bounds)
+    if backend == "torch":
+        return _reference(*inputs)
+    from rwkv_peft.ops.kernels.wkv4 import Wkv4
+
+    y, last = Wkv4.apply(*(None if x is None else x.contiguous() for x in inputs))
+    return y, last
 
 
 def _reference(

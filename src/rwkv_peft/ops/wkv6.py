@@ -40,7 +40,13 @@ def wkv6(
         the S = B rows are the documents.
     state: fp32 [S, H, value, key], zero if None.
     """
-    return _reference(r, k, v, w, w_bias, u, state, bounds)
+    if backend == "torch":
+        return _reference(r, k, v, w, w_bias, u, state, bounds)
+    from rwkv_peft.ops.kernels.wkv6 import Wkv6
+
+    inputs = (None if x is None else x.contiguous() for x in (state, bounds, r, k, v, w, w_bias, u))
+    y, last = Wkv6.apply(*inputs)
+    return y, last
 
 
 def _reference(

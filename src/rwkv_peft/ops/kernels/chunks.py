@@ -19,7 +19,9 @@ def slot_count(activation: Tensor, bounds: Tensor | None, chunk: int) -> int:
 
 
 @triton.jit
-def document_span(document, bounds, length, CHUNK: tl.constexpr):
+def document_span(
+    document: tl.tensor, bounds: tl.tensor, length: int, CHUNK: tl.constexpr
+) -> tl.tuple:
     """A document's first token (int64), its number of tokens, and its first slot (int64)."""
     if bounds is None:
         start = document.to(tl.int64) * length
@@ -34,7 +36,9 @@ def document_span(document, bounds, length, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def chunk_span(slot, bounds, documents, length, CHUNK: tl.constexpr):
+def chunk_span(
+    slot: tl.tensor, bounds: tl.tensor, documents: int, length: int, CHUNK: tl.constexpr
+) -> tl.tuple:
     """A slot's first token (int64) and its number of tokens, which is 0 if the slot is unused."""
     if bounds is None:
         document = slot // tl.cdiv(length, CHUNK)
