@@ -1,0 +1,162 @@
+"""A run's folder: the names in it, who may write there, and what would be lost."""
+
+import logging
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from rwkv_peft.checkpoints.atomic import PARTIAL_FILES, atomic_path
+from rwkv_peft.checkpoints.record import record_path
+from rwkv_peft.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+FINAL = "rwkv-final.pth"
+MERGED = "rwkv-merged.pth"
+LAST_GOOD = "rwkv-last-good.pth"
+SETTINGS = "settings.yaml"
+
+_STATES = "resume"
+_LOCK = ".lock"
+
+
+def checkpoint_name(epoch: int) -> str:
+    return f"rwkv-{epoch}.pth"
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """`--proj_dir`. It need not exist; only `held`, `write_text` and `remove` change anything."""
+
+    path: Path
+
+    def checkpoints(self) -> dict[int, Path]:
+        """rwkv-N.pth by epoch, oldest first."""
+        return _numbered(self.path, r"rwkv-([0-9]+)\.pth")
+
+    def states(self) -> dict[int, Path]:
+        """Resume states by step, oldest first."""
+        return _numbered(self.path / _STATES, r"step-([0-9]+)\.state")
+
+    def state_path(self, step: int) -> Path:
+        return self.path / _STATES / f"step-{step}.state"
+
+    def results(self, first_epoch: int = 0) -> list[Path]:
+        """The trained weights here, but for the epochs before `first_epoch`."""
+        numbered = [path for epoch, path in self.checkpoints().items() if epoch >= first_epoch]
+        named = [self.path / name for name in (FINAL, LAST_GOOD, MERGED)]
+        return numbered + [path for path in named if path.exists()]
+
+    def check_writable(self) -> None:
+        existing = self._nearest_existing()
+        if not existing.is_dir():
+            raise UserError(f"--proj_dir: {existing} is not a folder. Name another place.")
+        if not os.access(existing, os.W_OK | os.X_OK):
+            raise UserError(
+                f"--proj_dir: {existing} is not writable. Name another place, or change its "
+                "permissions."
+            )
+
+    def check_idle(self) -> None:
+        """Refuse early if another run is writing here. `held` is what excludes it."""
+        if (self.path / _LOCK).exists():
+            with self._locked():
+                pass
+
+    def check_space(self, least: int, total: int) -> None:
+        """`least` bytes take the run through its first save, and `total` to its end."""
+        free = shutil.disk_usage(self._nearest_existing()).free
+        if free < least:
+            raise UserError(
+                f"The disk of {self.path} has {size_text(free)} free, and saving this run once "
+                f"takes {size_text(least)}. Free some space, or choose another --proj_dir."
+            )
+        if free < total:
+            logger.warning(
+                "All of this run's files take %s, and the disk has %s free: the run will stop "
+                "when it is full. --keep_last or a larger --epoch_save needs less.",
+                size_text(total),
+                size_text(free),
+            )
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Make the folder and keep other runs out. The system frees the lock of a killed run."""
+        (self.path / _STATES).mkdir(parents=True, exist_ok=True)
+        with self._locked():
+            for folder in (self.path, self.path / _STATES):
+                for leftover in folder.glob(PARTIAL_FILES):
+                    leftover.unlink()
+            yield
+
+    def write_text(self, name: str, text: str) -> None:
+        with atomic_path(self.path / name) as partial:
+            partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+    def remove(self, paths: Sequence[Path]) -> None:
+        """Delete these files, and the record beside each checkpoint."""
+        for path in paths:
+            path.unlink(missing_ok=True)
+            if path.suffix == ".pth":
+                record_path(path).unlink(missing_ok=True)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            lock = FileLock(self.path / _LOCK).acquire(blocking=False)
+        except Timeout:
+            raise UserError(
+                f"Another run is training in {self.path} right now. Choose another --proj_dir, "
+                "or stop that run and pass --resume to continue it or --overwrite to replace it."
+            ) from None
+        with lock:
+            yield
+
+    def _nearest_existing(self) -> Path:
+        path = self.path.absolute()
+        return next(place for place in (path, *path.parents) if os.path.lexists(place))
+
+
+def earlier_work(folder: RunFolder, first_epoch: int, initial: Sequence[Path]) -> list[Path]:
+    """What a new run from `first_epoch` that writes the `initial` files would destroy."""
+    states = folder.states()
+    lost = folder.results(first_epoch)
+    continues = any(epoch < first_epoch for epoch in folder.checkpoints())
+    if not continues:
+        lost += [path for step, path in states.items() if step > 0]
+    # A run that died before its first save, say out of memory, leaves nothing worth keeping.
+    if lost or continues or list(states) != [0]:
+        lost += [path for path in initial if path.exists()]
+    return lost
+
+
+def check_replaceable(lost: Sequence[Path], inputs: Collection[Path], overwrite: bool) -> None:
+    for path in lost:
+        if any(path.samefile(source) for source in inputs):
+            raise UserError(
+                f"This run starts from {path}, and would also replace it. Choose another "
+                "--proj_dir, number the new epochs after it with --epoch_begin, or continue its "
+                "run with that run's command and --resume."
+            )
+    if lost and not overwrite:
+        more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+        raise UserError(
+            f"This run would replace an earlier run's files: {lost[0]}{more}. Pass --resume to "
+            "continue that run, --overwrite to delete it, or choose another --proj_dir."
+        )
+
+
+def _numbered(folder: Path, pattern: str) -> dict[int, Path]:
+    paths = folder.iterdir() if folder.is_dir() else ()
+    matches = ((re.fullmatch(pattern, path.name), path) for path in paths)
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))

@@ -1,0 +1,163 @@
+"""The training loop. The host stays a step ahead of the card, except to validate or save."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from rwkv_peft.training.clock import StepClock
+from rwkv_peft.training.folder import FINAL, checkpoint_name
+from rwkv_peft.training.health import Health
+from rwkv_peft.training.metrics import Row
+from rwkv_peft.training.reports import Reports
+from rwkv_peft.training.saving import Saver
+from rwkv_peft.training.signals import StopRequest, deferred_signals
+from rwkv_peft.training.step import StepResult
+from rwkv_peft.training.validation import validate
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Queued:
+    """A step that the card may still be working on. The counts are of all ranks."""
+
+    step: int
+    rate: float
+    result: StepResult
+    seconds: Callable[[], float]
+    tokens: int
+    counted: int
+    stop: bool
+    state_due: bool
+
+
+class Loop:
+    """`reports` is None on every rank but the first."""
+
+    def __init__(self, saver: Saver, reports: Reports | None) -> None:
+        self.plan, self.stepper, self.position = saver.plan, saver.stepper, saver.position
+        self.saver, self.reports = saver, reports
+        self.exit_status = 0
+        self._ranks = saver.ranks
+        self._schedule = self.plan.schedule
+        self._clock = StepClock(saver.tuned.model.emb.weight.device)
+        self._state_written = time.monotonic()
+        self.health = Health(
+            self.plan.model.shape.vocab_size, self.plan.starts_untrained, self._schedule.steps
+        )
+
+    def run(self, until: int | None = None) -> None:
+        """Train to the end of the run, or until that many steps are done.
+
+        A signal or a string of bad steps ends it early, with the resume state written.
+        """
+        first, end = self.position.step, min(until or self._schedule.steps, self._schedule.steps)
+        showing = self.reports.showing(first) if self.reports else nullcontext()
+        with deferred_signals() as signals, showing:
+            if first == 0 and (figures := validate(self.plan, self.stepper, self._ranks)):
+                self._report(self._place(0, self._schedule.epoch(0)) | figures)
+            self._clock.restart()
+            previous = None
+            for step in range(first, end):
+                current = self._queue(step, signals)
+                if previous is not None:
+                    self._report(self._read(previous))
+                previous = current
+                if self._pauses(current) or step + 1 == end:
+                    self._settle(current)
+                    previous = None
+                    if current.stop and step + 1 < self._schedule.steps:
+                        self.exit_status = signals.exit_status
+                    if self.exit_status or self.health.failed:
+                        return
+                    self._clock.restart()
+
+    def _queue(self, step: int, signals: StopRequest) -> _Queued:
+        """Make the step's batches while the card runs the one before, and queue it behind."""
+        plan, schedule = self.plan, self._schedule
+        batches = [
+            plan.data.train.batch(indices, plan.start.origin.seed)
+            for indices in schedule.micro_batches(step, self._ranks.rank)
+        ]
+        rate = schedule.learning_rate(step)
+        result = self.stepper.step(
+            batches, rate, schedule.weight_decay(step, plan.settings.optimizer)
+        )
+        seconds = self._clock.lap()
+        minutes = (time.monotonic() - self._state_written) / 60
+        tokens, counted, stop, state_due = self._ranks.sums(
+            [
+                sum(batch.real_tokens for batch in batches),
+                sum(batch.counted for batch in batches),
+                signals.number,
+                minutes >= plan.settings.run.resume_minutes,
+            ]
+        )
+        return _Queued(
+            step, rate, result, seconds, int(tokens), int(counted), bool(stop), bool(state_due)
+        )
+
+    def _pauses(self, queued: _Queued) -> bool:
+        wanted = queued.stop or queued.state_due or self.health.failed
+        return wanted or self._schedule.validates(queued.step)
+
+    def _read(self, queued: _Queued) -> Row:
+        """Wait for this step alone, and count it as done."""
+        outcome, seconds = queued.result.read(), queued.seconds()
+        position = self.position
+        position.step = queued.step + 1
+        row = self._place(position.step, self._schedule.epoch(queued.step))
+        self.health.note(row["step"], outcome, queued.counted)
+        if queued.counted and not outcome.skipped:
+            position.epoch_loss_sum += outcome.loss
+            position.epoch_loss_steps += 1
+        row |= {
+            "loss": outcome.loss,
+            "lr": queued.rate,
+            "grad_norm": outcome.grad_norm,
+            "tokens": queued.tokens,
+            "counted_tokens": queued.counted,
+            "tokens_per_s": round(queued.tokens / seconds, 1),
+            "seconds": round(seconds, 6),
+        }
+        return row | {"skipped": True} if outcome.skipped else row
+
+    def _settle(self, queued: _Queued) -> None:
+        """Let the card finish, then validate and save whatever is due after this step."""
+        schedule, step = self._schedule, queued.step
+        row = self._read(queued)
+        if schedule.validates(step):
+            row |= validate(self.plan, self.stepper, self._ranks)
+        self._report(row)
+        if schedule.logs_epoch(step):
+            self._end_epoch(row)
+        names = [checkpoint_name(row["epoch"])] * schedule.saves_epoch(step)
+        names += [FINAL] * schedule.saves_final(step)
+        for name in names:
+            self.saver.checkpoint(name, row.get("val_loss"))
+        if names or queued.stop or queued.state_due or self.health.failed:
+            self.saver.state()
+            self._state_written = time.monotonic()
+        for name in names:
+            logger.info("Saved %s", self.plan.folder.path / name)
+
+    def _end_epoch(self, row: Row) -> None:
+        position = self.position
+        steps = position.epoch_loss_steps
+        loss = position.epoch_loss_sum / steps if steps else math.nan
+        position.epoch_loss_sum, position.epoch_loss_steps = 0.0, 0
+        if self.reports is not None:
+            earlier = row["epoch"] - self._schedule.epoch(0)
+            self.reports.files.add_epoch(row["epoch"], loss, row["lr"], earlier)
+            logger.info("Epoch %d: mean loss %.4f", row["epoch"], loss)
+
+    def _place(self, done: int, epoch: int) -> Row:
+        """Steps are numbered from 1, after any that earlier epochs left in the folder's log."""
+        return {"step": self.plan.start.origin.logged_steps + done, "epoch": epoch}
+
+    def _report(self, row: Row) -> None:
+        if self.reports is not None:
+            self.reports.add(row)

@@ -1,0 +1,41 @@
+"""How the ranks agree. It happens on the host, so that no card waits for it."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
+
+import torch
+from torch import distributed
+
+from rwkv_peft.errors import UserError
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Every rank must make every call, in the same order."""
+
+    def __init__(self, rank: int, count: int) -> None:
+        self.rank, self.count = rank, count
+        self._group = distributed.new_group(backend="gloo") if count > 1 else None
+
+    def sums(self, values: Sequence[float]) -> list[float]:
+        if self._group is None:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64)
+        distributed.all_reduce(totals, group=self._group)
+        return totals.tolist()
+
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Rank 0 acts while the others wait. All get its result, or raise its UserError."""
+        if self._group is None:
+            return action()
+        outcome: list[T | UserError | None] = [None]
+        if self.rank == 0:
+            try:
+                outcome[0] = action()
+            except UserError as error:
+                outcome[0] = error
+        distributed.broadcast_object_list(outcome, src=0, group=self._group)
+        if isinstance(outcome[0], UserError):
+            raise outcome[0]
+        return cast(T, outcome[0])

@@ -1,0 +1,91 @@
+"""`rwkv-peft train` from start to end: check, prepare, loop, finish.
+
+plan = plan_run(settings)        checks everything; loads and writes nothing
+with prepared(plan) as loop:     starts the ranks, loads the model, takes the folder
+    loop.run()
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from rwkv_peft.config.train import TrainSettings
+from rwkv_peft.terminal import printable
+from rwkv_peft.training.memory import MemoryPlan, explain_out_of_memory, plan_memory
+from rwkv_peft.training.new_model import write_new_model
+from rwkv_peft.training.plan import RunPlan, plan_run, with_seed
+from rwkv_peft.training.resume import Origin
+from rwkv_peft.training.summary import cautions, summary
+
+if TYPE_CHECKING:
+    from rwkv_peft.training.loop import Loop
+
+logger = logging.getLogger(__name__)
+
+
+def train(settings: TrainSettings) -> None:
+    """The whole command. A stop by a signal raises SystemExit, once the state is safe."""
+    if settings.run.my_pile_stage == 1:
+        write_new_model(settings)
+        return
+    plan = plan_run(settings)
+    if settings.run.dry_run:
+        plan, memory = _fitted(plan, plan.start.origin)
+        print(printable("\n".join([summary(plan, memory), *cautions(plan)])))
+        logger.info("Everything checks out. Leave --dry_run out to train.")
+        return
+    with prepared(plan) as loop:
+        from rwkv_peft.training.ending import finish
+
+        loop.run()
+        finish(loop)
+
+
+@contextmanager
+def prepared(plan: RunPlan) -> Iterator["Loop"]:
+    """The loop, ready for its next step. The folder is locked until the block ends."""
+    # These bring in Lightning, which takes seconds: no refusal should wait for it.
+    from rwkv_peft.methods.build import build_model
+    from rwkv_peft.training.loop import Loop
+    from rwkv_peft.training.ranks import Ranks
+    from rwkv_peft.training.reports import Reports
+    from rwkv_peft.training.saving import Saver, set_up_folder
+    from rwkv_peft.training.step import Stepper
+    from rwkv_peft.training.strategies import launch
+
+    hardware = plan.hardware
+    placement = launch(hardware)
+    ranks = Ranks(placement.rank, placement.world_size)
+    # Each rank has drawn a seed of its own.
+    plan, memory = _fitted(plan, ranks.on_first(lambda: plan.start.origin))
+    seed = plan.start.origin.seed
+    with ExitStack() as stack, explain_out_of_memory(memory):
+        ranks.on_first(lambda: stack.enter_context(plan.folder.held()))
+        reports = None
+        if ranks.rank == 0:
+            logger.info("%s", summary(plan, memory))
+            for caution in cautions(plan):
+                logger.warning("%s", caution)
+            reports = stack.enter_context(Reports(plan))
+        tuned = build_model(plan.model, placement.device, hardware.dtype, hardware.backend, seed)
+        tuned.model.recomputed_blocks = memory.recomputed_blocks
+        stepper = Stepper(tuned, placement, plan.settings, seed)
+        if plan.start.tensors:
+            stepper.load_state_dict(plan.start.tensors)
+            plan.start.tensors.clear()  # Or the map would hold the file's space once it is deleted.
+        ranks.on_first(lambda: set_up_folder(plan, tuned))
+        yield Loop(Saver(plan, tuned, stepper, ranks, plan.start.position), reports)
+
+
+def _fitted(plan: RunPlan, origin: Origin) -> tuple[RunPlan, MemoryPlan]:
+    """The seed gives the run's batches, and the largest of them its memory."""
+    samples = plan.data.train.planned(origin.seed, plan.schedule.all_micro_batches())
+    plan = replace(
+        plan,
+        settings=with_seed(plan.settings, origin.seed),
+        data=replace(plan.data, train=samples),
+        start=replace(plan.start, origin=origin),
+    )
+    return plan, plan_memory(plan.model, plan.settings, plan.hardware, samples.largest_batch)

@@ -1,0 +1,90 @@
+import pytest
+import torch
+
+from rwkv_peft.cli.main import main
+from rwkv_peft.training import plan
+from tests.runs import Job, assert_same_run
+
+NEW = "--load_model 0 --n_layer 2 --n_embd 32 --head_size_a 16 --vocab_size 256"
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    """Epochs of 3 steps, or 96 tokens."""
+    monkeypatch.setattr(plan, "STAGED_EPOCH_SAMPLES", 6)
+    return Job.make(tmp_path, characters=600)
+
+
+def test_stage_one_writes_the_model_that_any_new_run_starts_from(job):
+    assert job.train(f"{NEW} --my_pile_stage 1") == 0
+    assert job.checkpoints() == ["rwkv-init.pth"]
+    assert not (job.folder / "metrics.jsonl").exists()
+    assert job.train(f"{NEW} --my_pile_stage 1") == 2
+    assert job.train(f"{NEW} --epoch_steps 1") == 2
+
+    direct = job.at("direct")
+    assert direct.train(f"{NEW} --epoch_steps 1") == 0
+    torch.testing.assert_close(direct.weights("rwkv-init.pth"), job.weights("rwkv-init.pth"))
+
+
+def test_stage_one_needs_no_data(job):
+    assert main(["train", *NEW.split(), "--my_pile_stage", "1", "--proj_dir", str(job.folder)]) == 0
+    assert job.weights("rwkv-init.pth")["emb.weight"].shape == (256, 32)
+
+
+def test_a_stage_runs_through_the_datas_tokens_whatever_epoch_count_says(job):
+    assert job.train(f"{NEW} --my_pile_stage 1") == 0
+    assert job.train("--load_model 0 --my_pile_stage 3 --epoch_count 99 --epoch_save 0") == 0
+    assert job.checkpoints() == ["rwkv-final.pth", "rwkv-init.pth"]
+    assert 600 <= sum(job.column("tokens")) < 601 + 32
+    assert job.column("lr")[-1] == pytest.approx(1e-3)
+
+
+def test_a_stage_continues_from_the_newest_checkpoint_on_the_same_curve_and_data(job):
+    whole = job.at("whole")
+    flags = "--my_pile_stage 2 --my_exit_tokens 250 --warmup_steps 0"
+    assert whole.train(flags) == 0
+    assert job.train(f"{flags} --my_exit 1") == 0
+    assert job.checkpoints() == ["rwkv-0.pth", "rwkv-1.pth"]
+
+    assert job.train(flags) == 0
+
+    assert job.checkpoints() == ["rwkv-0.pth", "rwkv-1.pth", "rwkv-final.pth"]
+    assert job.column("step") == list(range(1, 9))
+    assert job.column("lr") == whole.column("lr")
+    assert job.column("loss")[:7] == whole.column("loss")[:7]
+
+
+def test_a_stage_resumes_exactly_from_where_it_started(job):
+    whole = job.at("whole")
+    flags = "--load_model 0 --my_pile_stage 3 --my_exit_tokens 250 --resume"
+    for each in (whole, job):
+        assert each.train(f"{NEW} --my_pile_stage 1") == 0
+    assert whole.train(flags) == 0
+    for more in ("--my_exit 0", "", ""):
+        assert job.train(f"{flags} {more}") == 0
+    assert_same_run(job, whole)
+
+
+def test_an_adapter_is_continued_but_never_taken_for_the_model(job, capsys):
+    whole = job.at("whole")
+    flags = "--lora --emb --lora_dropout 0 --my_pile_stage 3 --my_exit_tokens 128 --warmup_steps 0"
+    assert whole.train(flags) == 0
+    assert job.train(f"{flags} --my_exit 0") == 0
+    assert job.train("--my_pile_stage 3") == 2
+    assert "would replace" in capsys.readouterr().err
+    assert job.train(flags) == 0
+    assert job.column("loss") == whole.column("loss")
+
+
+def test_a_stage_with_no_tokens_left_only_writes_the_final_model(job):
+    assert job.train("--my_pile_stage 3 --my_exit 0") == 0
+    assert job.train("--my_pile_stage 3 --my_exit_tokens 50") == 0
+    torch.testing.assert_close(job.weights("rwkv-final.pth"), job.weights("rwkv-0.pth"))
+    assert job.column("step") == [1, 2, 3]
+
+
+def test_a_wrong_magic_prime_is_refused(job, capsys):
+    assert job.train("--my_pile_stage 3 --magic_prime 1001") == 2
+    assert "--magic_prime" in capsys.readouterr().err
+    assert not job.folder.exists()
