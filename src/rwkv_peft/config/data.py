@@ -52,6 +52,9 @@ class DataSettings:
         "length. Default: pad for records, get for binidx and running text.",
         choices=("get", "pad", "only"),
     )
+    truncate_documents: bool = setting(
+        False, "Cut documents short at --ctx_len, instead of continuing them in further rows."
+    )
     loss_mask: str | None = setting(
         None,
         "Which tokens count. none, pad: all but padding. qa: the assistant's turns, in plain text "

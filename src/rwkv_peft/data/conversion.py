@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rwkv_peft.checkpoints.write import atomic_path
+from rwkv_peft.checkpoints.atomic import atomic_path
 from rwkv_peft.data.opening import Opened
 from rwkv_peft.data.token_files import binidx_paths, write_binidx
 from rwkv_peft.data.tokenizers import VOCABULARY_FILE, Characters

@@ -1,5 +1,6 @@
 """A stream of tokens, the documents in it, and which tokens count."""
 
+import mmap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,6 +62,7 @@ class Corpus:
         if limits.min < 0 or limits.max >= self.vocab_size:
             for probe in probes(len(self.tokens)):
                 self.checked(probe.start, probe.stop)
+                release(self.tokens)
 
     def checked(self, start: int, stop: int) -> Ints:
         """The tokens of the range, which must be in the vocabulary."""
@@ -80,6 +82,15 @@ def probes(length: int) -> list[slice]:
     """Slices that cover a short array, and sample a long one evenly."""
     step = max(_PROBE_TOKENS, -(-length // _PROBES))
     return [slice(start, start + _PROBE_TOKENS) for start in range(0, length, step)]
+
+
+def release(array: Ints | None) -> None:
+    """Unloads the pages of a mapped array, so that a sweep over a file does not gather them all."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        owner.madvise(mmap.MADV_DONTNEED)
 
 
 def map_array(path: Path, dtype: DTypeLike) -> Ints:

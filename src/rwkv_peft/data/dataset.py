@@ -84,6 +84,8 @@ def open_data(
         train, validation, layout = _in_rows(opened, micro_bsz, long_context)
     if settings.magic_prime and not train.magic_prime:
         logger.info("--magic_prime has no effect: it orders the windows of --my_pile_stage.")
+    if settings.truncate_documents and dataload == "get":
+        logger.info("--truncate_documents has no effect on windows. Add --dataload pad.")
     if opened.held_out:
         corpus = open_held_out(opened)
         whole = document_rows(corpus, range(corpus.documents))
@@ -91,8 +93,8 @@ def open_data(
     if validation:
         layout += f"; {validation.counted:,} tokens for validation"
 
-    cut = (dataload == "get", settings.ctx_len, settings.val_split, opened.documents)
-    drawn = (train.shuffle, train.magic_prime, opened.corpus.prompts_count)
+    cut = (dataload == "get", settings.ctx_len, settings.truncate_documents, settings.val_split)
+    drawn = (opened.documents, train.shuffle, train.magic_prime, opened.corpus.prompts_count)
     fingerprint = hashlib.sha256(repr((opened.recipe.fingerprint, cut, drawn)).encode())
     description = f"{describe(opened)}; {layout}"
     return TrainingData(train, validation, description, fingerprint.hexdigest(), opened.vocabulary)
@@ -149,7 +151,11 @@ def _in_rows(
     if settings.val_split:
         documents, held = _hold_out(documents, settings.val_split, corpus.name)
         validation = Evaluation(corpus, held)
-    rows = split_documents(corpus, documents, settings.ctx_len)
+    if settings.truncate_documents:
+        stops = np.minimum(documents.stops, documents.starts + settings.ctx_len + 1)
+        rows = with_targets(corpus, Rows(documents.starts, stops), settings)
+    else:
+        rows = split_documents(corpus, documents, settings.ctx_len)
     lengths = rows.lengths
     longest = int(lengths.max())
     uneven = int(lengths.min()) < longest
@@ -166,8 +172,9 @@ def _in_rows(
         shuffle=settings.data_shuffle,
     )
     layout = f"{len(rows):,} {'packed ' * packs}rows"
-    if split := np.count_nonzero(documents.lengths > settings.ctx_len):
-        layout += f" ({split:,} of the documents split at --ctx_len {settings.ctx_len})"
+    if long := np.count_nonzero(documents.lengths > settings.ctx_len):
+        fate = "cut short" if settings.truncate_documents else "split"
+        layout += f" ({long:,} of the documents {fate} at --ctx_len {settings.ctx_len})"
     return train, validation, layout
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rwkv_peft.data import text_files
-from rwkv_peft.data.chat import Document
 from rwkv_peft.data.json_files import read_json
 from rwkv_peft.data.records import RecordError, RecordParser
 from rwkv_peft.data.sources import Format, Source
@@ -16,7 +15,10 @@ _BLOCK_DOCUMENTS = 4096
 
 
 class Block(NamedTuple):
-    documents: list[Document]
+    """Documents by column, because plain lists pass quickly between processes."""
+
+    texts: list[str]
+    answers: list[Sequence[int] | None]
     lines: list[int]  # where each starts in its file; a row's number in Parquet
     closed: bool = True  # False for a part of running text that goes on in the next block
 
@@ -27,11 +29,13 @@ def place(source: Source, line: int) -> str:
 
 def read_documents(source: Source, sft_field: Sequence[str], progress: Progress) -> Iterator[Block]:
     if source.format is Format.DUMMY:
-        yield Block([Document(text_files.dummy_text())], [1])
+        yield Block([text_files.dummy_text()], [None], [1])
     elif source.format is Format.TEXT:
+        text = ""
         for text in text_files.read_blocks(source.path, source.encoding, progress):
-            yield Block([Document(text)], [1], closed=False)
-        yield Block([Document("")], [1])
+            yield Block([text], [None], [1], closed=False)
+        if text:
+            yield Block([""], [None], [1])
     else:
         yield from _record_blocks(source, RecordParser(sft_field), progress)
 
@@ -42,12 +46,12 @@ def _record_blocks(source: Source, parser: RecordParser, progress: Progress) -> 
     else:
         read = read_csv if source.format is Format.CSV else read_parquet
         records = read(source.path, parser, progress)
-    block, size = Block([], []), 0
+    block, size = Block([], [], []), 0
     for line, record in records:
         try:
-            document = parser.parse(record)
-            if not document.text.isascii():
-                document.text.encode()
+            text, answers = parser.parse(record)
+            if not text.isascii():
+                text.encode()
         except RecordError as error:
             raise UserError(f"{place(source, line)}: {error}") from None
         except UnicodeEncodeError as error:
@@ -55,13 +59,14 @@ def _record_blocks(source: Source, parser: RecordParser, progress: Progress) -> 
                 f"{place(source, line)}: {error.object[error.start]!a} is half of a character, "
                 "such as an emoji that was cut in two. Remove it."
             ) from None
-        if len(document.text) > text_files.MAX_RECORD_CHARACTERS:
+        if len(text) > text_files.MAX_RECORD_CHARACTERS:
             raise text_files.too_long(place(source, line))
-        block.documents.append(document)
+        block.texts.append(text)
+        block.answers.append(answers)
         block.lines.append(line)
-        size += len(document.text)
+        size += len(text)
         if size >= text_files.BLOCK_CHARACTERS or len(block.lines) == _BLOCK_DOCUMENTS:
             yield block
-            block, size = Block([], []), 0
-    if block.documents:
+            block, size = Block([], [], []), 0
+    if block.texts:
         yield block

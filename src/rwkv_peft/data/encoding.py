@@ -1,6 +1,5 @@
 """Tokenizes documents whole, and marks their answers by byte offsets."""
 
-from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from rwkv_peft.data.chat import Document
 from rwkv_peft.data.corpus import ANSWER, PLAIN, PROMPT, Ints
+from rwkv_peft.data.documents import Block
 from rwkv_peft.data.tokenizers import Tokenizer
 
 
@@ -19,41 +19,42 @@ class Chunk(NamedTuple):
     marks: Ints | None = None
 
 
-def encode(documents: Sequence[Document], closed: bool, tokenizer: Tokenizer) -> Chunk:
-    encoded = tokenizer.encode_batch([document.text for document in documents])
+def encode(block: Block, tokenizer: Tokenizer) -> Chunk:
+    encoded = tokenizer.encode_batch(block.texts)
     ends = np.cumsum(np.fromiter(map(len, encoded), np.int64, len(encoded)))
     tokens = np.fromiter(chain.from_iterable(encoded), np.int32, ends[-1])
-    if not closed:
+    if not block.closed:
         return Chunk(tokens, ends[:0])
     if tokenizer.end_token is not None:
         tokens = np.insert(tokens, ends, tokenizer.end_token)
         ends += np.arange(1, len(ends) + 1)
-    if all(document.answers is None for document in documents):
+    if all(answers is None for answers in block.answers):
         return Chunk(tokens, ends)
-    return Chunk(tokens, ends, _marks(documents, tokens, ends, tokenizer))
+    return Chunk(tokens, ends, _marks(block, tokens, ends, tokenizer))
 
 
-def _marks(documents: Sequence[Document], tokens: Ints, ends: Ints, tokenizer: Tokenizer) -> Ints:
+def _marks(block: Block, tokens: Ints, ends: Ints, tokenizer: Tokenizer) -> Ints:
     """A token is part of an answer if any of its bytes is."""
     starts = np.append(0, ends[:-1])
     offsets = np.zeros(len(tokens) + 1, np.int64)
     np.cumsum(tokenizer.piece_lengths[tokens], out=offsets[1:])
 
-    edge_counts = [len(document.answers or ()) for document in documents]
-    owners = np.repeat(np.arange(len(documents)), edge_counts)
-    edges = np.fromiter(chain.from_iterable(d.answers or () for d in documents), np.int64)
+    edge_counts = [len(answers or ()) for answers in block.answers]
+    owners = np.repeat(np.arange(len(ends)), edge_counts)
+    edges = np.fromiter(chain.from_iterable(filter(None, block.answers)), np.int64)
     positions = edges + offsets[starts[owners]]
     spans = np.empty_like(edges)
     spans[0::2] = np.searchsorted(offsets, positions[0::2], side="right") - 1
     spans[1::2] = np.minimum(np.searchsorted(offsets, positions[1::2]), ends[owners[1::2]])
 
     # Where the tokens do not spell the text, the tokenizer has normalised it and offsets are void.
-    sizes = [len(d.text) if d.text.isascii() else len(d.text.encode()) for d in documents]
+    sizes = [len(text) if text.isascii() else len(text.encode()) for text in block.texts]
     for index in np.flatnonzero(offsets[ends] - offsets[starts] != sizes):
+        document = Document(block.texts[index], block.answers[index])
         whole = tokens[starts[index] : ends[index]]
-        spans[owners == index] = starts[index] + _by_prefixes(documents[index], whole, tokenizer)
+        spans[owners == index] = starts[index] + _by_prefixes(document, whole, tokenizer)
 
-    is_plain = [document.answers is None for document in documents]
+    is_plain = [answers is None for answers in block.answers]
     marks = np.repeat(np.where(is_plain, PLAIN, PROMPT).astype(np.uint8), ends - starts)
     for start, stop in spans.reshape(-1, 2).tolist():
         marks[start:stop] = ANSWER

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +15,14 @@ from tqdm import tqdm
 from rwkv_peft.config.data import DataSettings
 from rwkv_peft.data import token_files
 from rwkv_peft.data.cache import cache_entry
-from rwkv_peft.data.corpus import PLAIN, Corpus, map_array, probes
+from rwkv_peft.data.corpus import PLAIN, Corpus, map_array, probes, release
 from rwkv_peft.data.documents import Block, place, read_documents
 from rwkv_peft.data.encoding import Chunk, encode
 from rwkv_peft.data.markers import Markers, find_answers
 from rwkv_peft.data.sources import TOKENS, Format, Source
 from rwkv_peft.data.text_files import Progress
 from rwkv_peft.data.tokenizers import Tokenizer
+from rwkv_peft.data.workers import parallel_map
 from rwkv_peft.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -125,7 +126,8 @@ def _cached(recipe: Recipe, mapped: dict[Source, Corpus], unclosed: list[Source]
     key = _hash(CACHE_VERSION, recipe.fingerprint, recipe.vocab_size, written, len(unclosed))
 
     def build(folder: Path) -> None:
-        _write(folder, _chunks(recipe, mapped, unclosed), dtype)
+        with closing(_chunks(recipe, mapped, unclosed)) as chunks:  # ends the workers on a fault
+            _write(folder, chunks, dtype)
         if recipe.markers:
             _mark(folder, recipe, dtype)
 
@@ -137,33 +139,41 @@ def _cached(recipe: Recipe, mapped: dict[Source, Corpus], unclosed: list[Source]
 
 def _chunks(
     recipe: Recipe, mapped: dict[Source, Corpus], unclosed: list[Source]
-) -> Iterator[Chunk]:
+) -> Generator[Chunk, None, None]:
     for source, progress in with_progress(recipe.sources, "Tokenizing"):
         if source in mapped:
             yield from _copied(mapped[source], source in unclosed)
             continue
         assert recipe.tokenizer is not None
-        for block in read_documents(source, recipe.settings.sft_field, progress):
-            yield _encoded(source, block, recipe.tokenizer)
+        blocks = read_documents(source, recipe.settings.sft_field, progress)
+        task = partial(_encoded, source, recipe.tokenizer)
+        yield from (
+            map(task, blocks) if recipe.tokenizer.multithreaded else parallel_map(task, blocks)
+        )
 
 
 def with_progress(sources: Sequence[Source], task: str) -> Iterator[tuple[Source, Progress]]:
     """One bar for all the sources, shown only if they take more than a moment."""
     sizes = [sum(path.stat().st_size for path in source.files) for source in sources]
     with tqdm(desc=task, total=sum(sizes), unit="B", unit_scale=True, delay=1) as bar:
+        before = 0
+
+        def progress(done: int) -> None:
+            bar.update(before + done - bar.n)
+
         for source, size in zip(sources, sizes, strict=True):
-            before = bar.n
-            yield source, lambda done, before=before: bar.update(before + done - bar.n)
-            bar.update(before + size - bar.n)
+            yield source, progress
+            progress(size)
+            before += size
 
 
-def _encoded(source: Source, block: Block, tokenizer: Tokenizer) -> Chunk:
+def _encoded(source: Source, tokenizer: Tokenizer, block: Block) -> Chunk:
     try:
-        return encode(block.documents, block.closed, tokenizer)
+        return encode(block, tokenizer)
     except UserError:
-        for document, line in zip(block.documents, block.lines, strict=True):
+        for text, line in zip(block.texts, block.lines, strict=True):
             try:
-                tokenizer.encode(document.text)
+                tokenizer.encode(text)
             except UserError as error:
                 where = place(source, line) if block.closed else source.path
                 raise UserError(f"{where}: {error}") from None
@@ -179,6 +189,7 @@ def _copied(corpus: Corpus, close: bool) -> Iterator[Chunk]:
             lacking = tokens[ends - 1] != 0
             tokens, ends = np.insert(tokens, ends[lacking], 0), ends + np.cumsum(lacking)
         yield Chunk(tokens, ends)
+        release(corpus.tokens)
 
 
 def _write(folder: Path, chunks: Iterator[Chunk], dtype: np.dtype[np.generic]) -> None:

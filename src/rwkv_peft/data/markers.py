@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rwkv_peft.data.corpus import ANSWER, PROMPT, Ints
+from rwkv_peft.data.corpus import ANSWER, PROMPT, Ints, release
 from rwkv_peft.data.tokenizers import Tokenizer
 
 _BLOCK_TOKENS = 1 << 18
@@ -48,6 +48,7 @@ def find_answers(
         states = [state, *(switches[at - first] for at in inside)]
         yield np.repeat(np.array(states, np.uint8), np.diff([start, *inside, stop]))
         state = states[-1]
+        release(tokens)
 
 
 def _switches(
@@ -72,7 +73,9 @@ def _switches(
             after = int(offsets.searchsorted(match.end()))
             switches[after - int(offsets[after] > match.end())] = ANSWER
         else:
-            switches[int(offsets.searchsorted(match.start()))] = PROMPT
+            # The first token that begins within the marker; not an end token before it.
+            before = int(offsets.searchsorted(match.start(), side="right")) - 1
+            switches[before + int(offsets[before] < match.start())] = PROMPT
     return switches | dict.fromkeys(beginnings.tolist(), PROMPT)
 
 

@@ -106,6 +106,8 @@ def with_targets(corpus: Corpus, rows: Rows, settings: DataSettings, report: boo
 def _why(corpus: Corpus, settings: DataSettings) -> str:
     if not corpus.is_masked:
         return "Its documents are empty or too short: each needs at least two tokens."
+    if settings.truncate_documents:
+        return "No answer begins within --ctx_len. Raise it, or leave --truncate_documents out."
     if settings.loss_mask == "se":
         return f"The marker {settings.markers()[0]!r} is not in it. Check --mask_id."
     if settings.loss_mask == "qa":

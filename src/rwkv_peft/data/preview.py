@@ -62,7 +62,8 @@ def _histogram(lengths: Ints) -> Iterator[str]:
         bar = "#" * -(-_BAR * counts[power] // counts.max())
         span = f"{2**power // 2 + 1:,} to {2**power:,}"
         yield f"{span:>22} {counts[power]:>11,} {bar}".rstrip()
-    yield f"Median {np.median(lengths):,.0f}, mean {lengths.mean():,.0f}, longest {lengths.max():,}."
+    median, mean = np.median(lengths), lengths.mean()
+    yield f"Median {median:,.0f}, mean {mean:,.0f}, longest {lengths.max():,}."
 
 
 def _fit(opened: Opened, documents: Rows) -> str:

@@ -1,6 +1,7 @@
 """Turns a record of any known shape into a document."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from rwkv_peft.data.chat import ASSISTANT, SYSTEM, USER, Document, Turn, render
@@ -32,6 +33,7 @@ _ROLES = {
 }
 
 
+@lru_cache(maxsize=1024)
 def field_name(spelling: str) -> str:
     return spelling.strip().casefold()
 
@@ -42,15 +44,12 @@ class RecordParser:
     def __init__(self, sft_field: Sequence[str]) -> None:
         self._named = tuple(map(field_name, sft_field))
         self._shapes = (self._named,) if sft_field else _SHAPES
-        self._shape_of: dict[tuple[str, ...], tuple[str, ...] | None] = {}
 
     def shape(self, names: Collection[str]) -> tuple[str, ...] | None:
-        key = tuple(names)
-        if key not in self._shape_of:
-            if len(self._shape_of) > 1000:  # records with keys of their own must not fill memory
-                self._shape_of.clear()
-            self._shape_of[key] = next((s for s in self._shapes if set(s) <= set(key)), None)
-        return self._shape_of[key]
+        for shape in self._shapes:
+            if shape[0] in names and shape[-1] in names:
+                return shape
+        return None
 
     def columns(self, names: Collection[str]) -> set[str]:
         """Those of `names` that can matter to a document."""
@@ -61,6 +60,8 @@ class RecordParser:
         shape = self.shape(fields)
         if shape is None:
             raise RecordError(self.describe_missing(fields))
+        if self._named:
+            fields = {name: fields[name] for name in shape}
         if len(shape) == 2:
             turns = _exchange(fields, *shape)
         elif shape == ("text",) or (self._named and not isinstance(fields[shape[0]], list)):
@@ -98,12 +99,12 @@ def _fields(value: object, what: str) -> dict[str, Any]:
 
 
 def _exchange(fields: Mapping[str, Any], prompt: str, answer: str) -> list[Turn]:
-    turns = _history(fields["history"]) if fields.get("history") else []
+    turns = _history(fields["history"]) if isinstance(fields.get("history"), list) else []
     if _is_messages(fields[prompt]):
         turns += _messages(fields[prompt], prompt, counts=False)
     else:
         question = _text(fields[prompt], prompt)
-        if prompt == "instruction" and "input" in fields and answer != "input":
+        if prompt == "instruction" and "input" in fields:
             question = f"{question.strip()}\n{_text(fields['input'], 'input').strip()}"
         turns.append(Turn(USER, question))
     if _is_messages(fields[answer]):
@@ -111,11 +112,11 @@ def _exchange(fields: Mapping[str, Any], prompt: str, answer: str) -> list[Turn]
     return [*turns, Turn(ASSISTANT, _text(fields[answer], answer))]
 
 
-def _history(value: object) -> list[Turn]:
+def _history(value: list[Any]) -> list[Turn]:
     """Alpaca's earlier exchanges."""
     if _is_messages(value):
         return _messages(value, "history")
-    if not isinstance(value, list) or not all(isinstance(p, list) and len(p) == 2 for p in value):
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
         raise RecordError("'history' is not a list of [prompt, answer] pairs. Fix or remove it.")
     return [
         Turn(role, _text(content, "history"))
@@ -141,6 +142,11 @@ def _messages(value: object, name: str, counts: bool = True) -> list[Turn]:
 
 
 def _turn(message: object, counts: bool) -> Turn:
+    # Millions of messages have just this form, and need none of the care below.
+    if type(message) is dict and len(message) == 2:
+        role, content = message.get("role"), message.get("content")
+        if type(role) is type(content) is str and role in _ROLES:
+            return Turn(_ROLES[role], content, counts)
     fields = _fields(message, "the message")
     speaker = fields.get("role", fields.get("from"))
     content = fields.get("content", fields.get("value"))
@@ -154,7 +160,7 @@ def _turn(message: object, counts: bool) -> Turn:
         )
     if isinstance(content, list):
         content = "\n".join(map(_content_part, content))
-    return Turn(role, _text(content, "content"), counts and fields.get("weight") != 0)
+    return Turn(role, _text(content, "content"), counts and fields.get("weight") not in (0, "0.0"))
 
 
 def _content_part(part: object) -> str:

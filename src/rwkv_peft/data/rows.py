@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rwkv_peft.data.corpus import PROMPT, Corpus, Ints
+from rwkv_peft.data.corpus import PROMPT, Corpus, Ints, release
 
 _DOCUMENTS_AT_ONCE = 4096
 
@@ -64,6 +64,7 @@ def counted_targets(corpus: Corpus, rows: Rows) -> Ints:
         base = int(starts[0])
         runs = _runs(corpus, base, int(stops[-1]))
         counted[group] = _before(runs, stops) - _before(runs, np.minimum(starts + 1, stops))
+        release(corpus.marks)
     return counted
 
 

@@ -128,6 +128,8 @@ def _begins_like_json(path: Path) -> bool:
 
 
 def _missing(path: Path) -> str:
+    if path.exists():
+        return f"The data {path} is not an ordinary file. Save it to one first."
     similar = (
         sorted(file for file in path.parent.iterdir() if file.name.startswith(path.stem))
         if path.parent.is_dir()

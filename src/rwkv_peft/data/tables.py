@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from rwkv_peft.data.records import RecordParser, field_name
 from rwkv_peft.data.text_files import MAX_RECORD_CHARACTERS, Progress, limited_lines, open_text
@@ -15,23 +16,35 @@ logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 20
+_HEADER_CHARACTERS = 65536
 _LIST_COLUMNS = ("messages", "conversations", "conversation", "history")
 _PARQUET_ROWS = 256
 
 
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str
+    spaced: bool  # typed with a space after each delimiter
+
+
 def read_csv(path: Path, parser: RecordParser, progress: Progress) -> Iterator[tuple[int, object]]:
     """Each record, after the line on which it starts. Cells stay the text that they are."""
-    line, delimiter, header = _find_header(path, parser)
+    header = _find_header(path, parser)
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     with open_text(path) as file:
-        lines = islice(limited_lines(file, path, progress), line, None)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-        header_line, line = line, line + 1
+        lines = islice(limited_lines(file, path, progress), header.line, None)
+        reader = csv.reader(
+            lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
+        )
+        line = header.line + 1
         try:
             for row in reader:
-                if any(map(str.strip, row)) and list(map(field_name, row)) != header:
-                    yield line, _csv_record(header, row, f"{path}, line {line}")
-                line = header_line + reader.line_num + 1
+                if [cell.strip().casefold() for cell in row] == header.names:
+                    logger.warning("%s, line %d repeats the header, and is not read.", path, line)
+                elif any(map(str.strip, row)):
+                    yield line, _csv_record(header.names, row, f"{path}, line {line}")
+                line = header.line + reader.line_num + 1
         except csv.Error as error:
             raise UserError(
                 f"{path}, line {line}: broken CSV ({error}). Close every quoted cell, and double "
@@ -39,49 +52,67 @@ def read_csv(path: Path, parser: RecordParser, progress: Progress) -> Iterator[t
             ) from error
 
 
-def _find_header(path: Path, parser: RecordParser) -> tuple[int, str, list[str]]:
-    """The line and delimiter under which the columns have names that we know."""
+def _find_header(path: Path, parser: RecordParser) -> _Header:
+    """The first line whose cells, under some delimiter, are names that we know."""
     with open_text(path) as file:
-        lines = list(islice(limited_lines(file, path, lambda _: None), _HEADER_WITHIN_LINES))
-    tried = []
-    for number, line in enumerate(lines, 1):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
-            header = list(map(field_name, cells))
-            if parser.shape(header):
-                _check_header(path, number, header, parser)
-                if any(line.strip(f"{_DELIMITERS} \n") for line in lines[: number - 1]):
-                    logger.info(
-                        "%s: the header is line %d; what is above is not read.", path, number
-                    )
-                return number, delimiter, header
-            tried.append((number, [name for name in header if name]))
-    number, names = max(tried, key=lambda t: (bool(t[1]), -t[0], len(t[1])), default=(1, []))
-    raise UserError(f"{path}, line {number}: {parser.describe_missing(names)}")
+        lines = islice(limited_lines(file, path, lambda _: None), _HEADER_WITHIN_LINES)
+        tried = [
+            _as_header(number, line[:_HEADER_CHARACTERS], delimiter)
+            for number, line in enumerate(lines, 1)
+            for delimiter in _DELIMITERS
+        ]
+    for header in tried:
+        above = [
+            _width(other)
+            for other in tried
+            if other.line < header.line and other.delimiter == header.delimiter
+        ]
+        # Titles are narrower than the table. Otherwise this is a row that happens to look right.
+        if parser.shape(header.names) and max(above, default=0) < max(2, _width(header)):
+            _check_header(path, header, parser)
+            if any(above):
+                logger.warning(
+                    "%s: the lines above the header, line %d, are not read.", path, header.line
+                )
+            return header
+    widest = max(tried, key=_width, default=_Header(1, [], ",", False))
+    raise UserError(f"{path}, line {widest.line}: {parser.describe_missing(widest.names)}")
 
 
-def _check_header(path: Path, line: int, header: list[str], parser: RecordParser) -> None:
-    for name in parser.columns(header):
-        if header.count(name) > 1:
-            raise UserError(f"{path}, line {line}: two columns are called {name!r}. Rename one.")
+def _as_header(number: int, line: str, delimiter: str) -> _Header:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return _Header(number, list(map(field_name, cells)), delimiter, f"{delimiter} " in line)
 
 
-def _csv_record(header: list[str], row: list[str], where: str) -> dict[str, object]:
-    named = len(header) - next(i for i, name in enumerate(reversed(header)) if name)
-    if any(map(str.strip, row[len(header) :])) or len(row) < named:
+def _width(header: _Header) -> int:
+    return sum(map(bool, header.names))
+
+
+def _check_header(path: Path, header: _Header, parser: RecordParser) -> None:
+    for name in parser.columns(header.names):
+        if header.names.count(name) > 1:
+            raise UserError(
+                f"{path}, line {header.line}: two columns are called {name!r}. Rename one."
+            )
+
+
+def _csv_record(names: list[str], row: list[str], where: str) -> dict[str, object]:
+    width = max(column for column, name in enumerate(names, 1) if name)
+    if any(map(str.strip, row[width:])) or len(row) < width:
         raise UserError(
-            f"{where}: the row has {len(row)} cells and the header {named}. Give each row every "
+            f"{where}: the row has {len(row)} cells and the header {width}. Give each row every "
             "column, with quotation marks around a cell that has the delimiter or a line break."
         )
-    record: dict[str, object] = dict(zip(header, row, strict=False))
+    record: dict[str, object] = dict(zip(names, row, strict=False))
     for name in _LIST_COLUMNS:
-        if name in record:
-            try:
-                record[name] = json.loads(str(record[name]).strip() or "null")
-            except (ValueError, RecursionError) as error:
-                raise UserError(
-                    f"{where}: the cell {name!r} is broken JSON ({error}). Write it as a JSON list."
-                ) from error
+        cell = str(record.get(name, "")).strip()
+        try:
+            if name in record and cell[:1] in ("[", ""):
+                record[name] = json.loads(cell or "null")
+        except (ValueError, RecursionError) as error:
+            raise UserError(
+                f"{where}: the cell {name!r} is broken JSON ({error}). Write it as a JSON list."
+            ) from error
     return record
 
 
@@ -93,9 +124,7 @@ def read_parquet(
         import pyarrow
         from pyarrow.parquet import ParquetFile
     except ImportError as error:
-        raise UserError(
-            f"Reading {path} needs pyarrow. Install it: pip install 'rwkv-peft[parquet]'"
-        ) from error
+        raise UserError(f"Reading {path} needs pyarrow. Install it: pip install pyarrow") from error
     try:
         with ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             names = file.schema_arrow.names

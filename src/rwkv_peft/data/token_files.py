@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from rwkv_peft.data.corpus import Corpus, Ints, map_array
+from rwkv_peft.data.corpus import Corpus, Ints, map_array, release
 from rwkv_peft.errors import UserError
 
 # Magic, version, dtype code, items, document boundaries.
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC, _VERSION = b"MMIDIDX\0\0", 1
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_COPY_TOKENS = 1 << 24
+_COPY_TOKENS = 1 << 22
 _AGAIN = "Copy it again, or make it anew with `rwkv-peft data --output`."
 
 
@@ -81,6 +81,7 @@ def write_binidx(corpus: Corpus, documents: range, bin_path: Path, idx_path: Pat
         for start in range(starts[0], stop, _COPY_TOKENS):
             block = corpus.checked(start, min(start + _COPY_TOKENS, stop))
             file.write(block.astype(dtype).tobytes())
+            release(corpus.tokens)
     with idx_path.open("wb") as file:
         file.write(_HEADER.pack(_MAGIC, _VERSION, code, len(lengths), len(starts)))
         file.write(lengths.astype("<i4").tobytes())
@@ -92,9 +93,11 @@ def read_numpy(path: Path) -> tuple[Ints, Ints]:
     """A vector is one stream of tokens. Each row of a matrix is a document."""
     fix = "Save a vector of integer tokens with numpy.save."
     try:
-        array = np.lib.format.open_memmap(path, mode="r")
+        array = np.load(path, mmap_mode="r")
     except (ValueError, EOFError) as error:
-        raise UserError(f"{path} is truncated or is not a .npy file ({error}). {fix}") from error
+        raise UserError(f"{path} is truncated or is not a .npy file of numbers. {fix}") from error
+    if not isinstance(array, np.ndarray):
+        raise UserError(f"{path} is an archive of arrays. {fix}")
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or array.size == 0:
         raise UserError(f"{path} holds {array.dtype} of shape {array.shape}. {fix}")
     return np.asarray(array).reshape(-1), np.arange(0, array.size + 1, array.shape[-1])

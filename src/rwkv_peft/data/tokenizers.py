@@ -27,6 +27,7 @@ class Tokenizer(ABC):
     name: str
     vocab_size: int
     end_token: int | None = 0  # closes a document; a vocabulary of characters may have none
+    multithreaded = False  # whether `encode_batch` uses every core by itself
 
     @abstractmethod
     def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]: ...
@@ -102,8 +103,8 @@ class World(Tokenizer):
         self._library = RWKVTokenizer()
 
     def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
-        tokens: list[list[int]] = self._library.encode_batch(texts)
-        return tokens
+        # The library's own batches use threads, which a forked worker would wait for in vain.
+        return list(map(self._library.tokenizer.encode, texts))
 
     def _read_pieces(self) -> list[bytes]:
         # The library panics when it decodes part of a character, so we read its vocabulary:
@@ -151,6 +152,8 @@ class Characters(Tokenizer):
 
 class HuggingFace(Tokenizer):
     """Any `tokenizer.json`."""
+
+    multithreaded = True
 
     def __init__(self, name: str, path: Path) -> None:
         import tokenizers

@@ -53,7 +53,7 @@ def _characters(settings: DataSettings, texts: Sequence[Source], size: int | Non
     found = {"\0"} if any(source.format in RECORDS for source in texts) else set()
     for source, progress in with_progress(texts, "Listing characters"):
         for block in read_documents(source, settings.sft_field, progress):
-            found.update(*(document.text for document in block.documents))
+            found.update(*block.texts)
     if not found:
         raise UserError(
             "The data is empty or has no text to make a vocabulary of characters from. "
