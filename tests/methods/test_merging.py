@@ -69,7 +69,7 @@ def test_pissa_at_step_0_gives_back_the_base(tmp_path, output, dtype):
 
 @pytest.mark.parametrize("quant", ["int8", "nf4"])
 def test_matrices_of_many_pieces_and_odd_widths(tmp_path, output, quant):
-    base = save_tiny(tmp_path / "base.pth", "4", n_layer=1, n_embd=100, dim_ffn=2707)
+    base = save_tiny(tmp_path / "base.pth", "4", n_layer=1, n_embd=100, dim_ffn=10507)
     path, tuned = saved_run(tmp_path / "run", base, peft="pissa", lora_parts=("ffn",), quant=quant)
     assert merge(base, path, output) == 0
     expected = logits_of(tuned.model, TOKENS)
@@ -180,6 +180,8 @@ def test_the_output_never_replaces_an_input(tmp_path, base, refused):
     for file in inputs:
         refused(merge(base, path, file.parent / "." / file.name), "would replace the input")
     assert [file.read_bytes() for file in inputs] == before
+    other, _ = saved_run(tmp_path / "other", base, peft="lora")
+    refused(merge(base, path, other), "a run's checkpoint")
 
 
 def test_each_script_merges_only_its_method(tmp_path, base, output, refused):

@@ -5,7 +5,7 @@ from rwkv_peft.ops.quantized import WeightFormat
 from tests.accuracy import relative_rms
 
 FORMATS = ["int8", "nf4", "fp4", "fp8"]
-SHAPES = [(1, 1), (7, 9), (33, 100), (64, 64), (3, 2100), (700, 384)]
+SHAPES = [(1, 1), (7, 9), (33, 100), (64, 64), (3, 2100), (2800, 384)]
 
 
 def weight_of(shape, seed=0):
@@ -23,7 +23,7 @@ def round_trip(name, weight):
 
 
 @pytest.mark.parametrize("name", ["nf4", "fp4"])
-@pytest.mark.parametrize("shape", [(6, 10), (33, 100), (700, 384)])
+@pytest.mark.parametrize("shape", [(6, 10), (33, 100), (2800, 384)])
 def test_4_bit_formats_are_those_of_bitsandbytes(name, shape):
     from bitsandbytes import functional
 
@@ -68,7 +68,7 @@ def test_kernel_equals_the_reference(name, shape, device):
     # The interpreter truncates to bf16 instead of rounding.
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     packed, scales = WeightFormat(name).quantize(weight_of(shape).to(device))
-    actual = WeightFormat(name, "triton").dequantize(packed, scales, shape, dtype)
+    actual = WeightFormat(name, fused=True).dequantize(packed, scales, shape, dtype)
     assert torch.equal(actual, WeightFormat(name).dequantize(packed, scales, shape, dtype))
 
 

@@ -13,9 +13,10 @@ PARTIAL_FILES = ".*.partial"
 
 
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """A temporary path to write to. It becomes `path`, on disk, only if the block finishes.
+def atomic_path(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """A temporary path to write to. It becomes `path` only if the block finishes.
 
+    `durable` waits for the disk first, which a file that can be made again need not.
     An OSError in the block, such as a full disk, becomes a UserError that names `path`.
     """
     if path.exists() and not path.is_file():
@@ -24,8 +25,9 @@ def atomic_path(path: Path) -> Iterator[Path]:
     try:
         try:
             yield partial
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
+            if durable:
+                with partial.open("rb+") as file:
+                    os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -57,6 +57,14 @@ class AdapterRecord:
                 raise _not_a_record(path, f"its {field.name} is missing or wrong")
         return cls(**{field.name: values[field.name] for field in fields(cls)})
 
+    @classmethod
+    def describes(cls, checkpoint: Path) -> bool:
+        """Whether a record, rather than some other JSON or nothing, lies beside `checkpoint`."""
+        try:
+            return cls.read(checkpoint) is not None
+        except UserError:
+            return False
+
 
 def record_path(checkpoint: Path) -> Path:
     return checkpoint.with_suffix(".json")

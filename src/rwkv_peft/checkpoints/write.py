@@ -1,7 +1,6 @@
 """Writing tensors one at a time."""
 
 import io
-import os
 import pickle
 import struct
 import sys
@@ -35,9 +34,11 @@ _FIELD_HEADER = struct.Struct("<2sH")
 _PIECE_BYTES = 2**20
 
 
-def write_tensors(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+def write_tensors(
+    path: Path, tensors: Iterable[tuple[str, Tensor]], *, durable: bool = True
+) -> None:
     """Write a .safetensors file if `path` ends so, else a .pth. Holds two tensors at a time."""
-    with atomic_path(path) as partial:
+    with atomic_path(path, durable=durable) as partial:
         if path.suffix == ".safetensors":
             write_safetensors(partial, tensors)
         else:
@@ -90,17 +91,13 @@ def _add_entry(archive: zipfile.ZipFile, file: IO[bytes], name: str, data: memor
     """Store `data` at an aligned offset, as mapping it needs, by padding the entry's header."""
     entry = zipfile.ZipInfo(f"archive/{name}")
     large = len(data) >= 2**31 - 1
-    start = file.tell()
     header = _LOCAL_HEADER_BYTES + len(entry.filename) + _FIELD_HEADER.size
-    padding = -(start + header + (_ZIP64_FIELD_BYTES if large else 0)) % _ALIGNMENT
+    padding = -(file.tell() + header + (_ZIP64_FIELD_BYTES if large else 0)) % _ALIGNMENT
     entry.extra = _FIELD_HEADER.pack(b"FB", padding) + bytes(padding)
     with archive.open(entry, "w", force_zip64=large) as stream:
         # In pieces, so that the checksum leaves each one in the cache for the write.
         for offset in range(0, len(data), _PIECE_BYTES):
             stream.write(data[offset : offset + _PIECE_BYTES])
-    if len(data) >= _PIECE_BYTES and hasattr(os, "posix_fadvise"):
-        # Starts the disk on these pages now, instead of at the final fsync.
-        os.posix_fadvise(file.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,10 @@ class MethodSettings:
 
     def __post_init__(self) -> None:
         _check_alpha(self.lora_alpha if self.peft == "lora" else None)
+        if self.lora_parts == ():
+            raise UserError(
+                "--lora_parts names no part. Give some, as in att,ffn, or leave it out."
+            )
         if self.peft == "lisa" and self.state_tune:
             raise UserError(
                 "LISA trains the weights themselves, and state tuning needs them frozen. "

@@ -150,7 +150,7 @@ def _new_weights(plan: ModelPlan, seed: int) -> dict[str, Tensor]:
     """A new model's weights, mapped from a nameless file so that they take no anonymous memory."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, INIT_FILE)
-        write_tensors(path, initial_tensors(plan.shape, seed))
+        write_tensors(path, initial_tensors(plan.shape, seed), durable=False)
         return read_tensors(path)
 
 

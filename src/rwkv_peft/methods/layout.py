@@ -46,7 +46,7 @@ class Layout:
             _assign(model, name, parameter.to(stored), trained=trained)
         if self.quant != "none":
             for layer in model.linears().values():
-                layer.format = WeightFormat(self.quant, backend)
+                layer.format = WeightFormat(self.quant, model.fused)
                 packed, layer.scales = layer.format.empty(layer.weight.shape, "meta")
                 _assign(layer, "weight", packed, trained=False)
         return model

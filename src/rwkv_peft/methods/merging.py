@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rwkv_peft.checkpoints.read import ModelFile, open_model
-from rwkv_peft.checkpoints.record import record_path
+from rwkv_peft.checkpoints.record import AdapterRecord, record_path
 from rwkv_peft.checkpoints.write import write_tensors
 from rwkv_peft.config.method import AdapterSettings, MergeSettings
 from rwkv_peft.errors import UserError
@@ -17,11 +17,11 @@ from rwkv_peft.methods.adapters import Factors
 from rwkv_peft.methods.parts import holds_states, linear_of, part_of
 from rwkv_peft.methods.pissa import residual
 from rwkv_peft.methods.saved import NAMES, SavedAdapter, open_adapter
+from rwkv_peft.ops.device import DTYPES
 from rwkv_peft.ops.quantized import WeightFormat, row_slices
 
 _log = logging.getLogger(__name__)
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _CPU = torch.device("cpu")
 TOLERATED_LOSS = 0.1
 # Rounding is judged on every 64th row of a large tensor.
@@ -78,17 +78,16 @@ class MergedWeights(Mapping[str, Tensor]):
         """The base's dtype for this tensor; for a new one, that of the base's embedding."""
         return self._base[name if name in self._base else "emb.weight"].dtype
 
-    def rounding_losses(self) -> tuple[float, float]:
-        """The size of the rounding error over that of the update: as stored, and in fp16."""
-        squares = torch.zeros(3, dtype=torch.float64)
+    def rounding_loss(self, dtype: torch.dtype | None) -> float:
+        """The size of the error of rounding to `dtype`, or as stored, over that of the update."""
+        update = error = 0.0
         for name in filter(self._changes, self._names):
             stride = min(_SAMPLE_STRIDE, max(1, self._source(name).numel() // _SAMPLE_VALUES))
             values, change = self._sample(name, slice(None, None, stride))
-            dtypes = self.stored_dtype(name), _widened(self.stored_dtype(name), torch.float16)
-            errors = (values.to(dtype).float() - values for dtype in dtypes)
-            squares += stride * torch.stack([x.norm() for x in (change, *errors)]).cpu() ** 2
-        size, stored, half = squares.sqrt().tolist()
-        return (stored / size, half / size) if size else (0.0, 0.0)
+            rounded = values.to(dtype or self.stored_dtype(name)).float()
+            update += stride * float(change.norm()) ** 2
+            error += stride * float((rounded - values).norm()) ** 2
+        return math.sqrt(error / update) if update else 0.0
 
     def _changes(self, name: str) -> bool:
         linear = linear_of(name)
@@ -135,37 +134,35 @@ def merged_weights(base: ModelFile, settings: AdapterSettings) -> MergedWeights:
 
 
 def write_merged(
-    path: Path, weights: MergedWeights, dtype: torch.dtype | None = None
+    path: Path, weights: MergedWeights, dtype: torch.dtype | None = None, *, durable: bool = True
 ) -> str | None:
     """Write in `dtype`, or else as the base is stored, widened if that would lose the update.
 
     Returns what to tell the user about the dtype, if anything.
     """
-    stored, half = weights.rounding_losses()
-    if dtype is not None:
-        write_tensors(path, ((name, weights.cast(name, dtype)) for name in weights))
-        same = dtype == weights.stored_dtype("head.weight")
-        lost = half if dtype == torch.float16 else stored if same else 0.0
-        return f"--dtype loses {lost:.0%} of the update." if lost > TOLERATED_LOSS else None
 
     def write(at_least: torch.dtype | None) -> None:
-        dtypes = {name: _widened(weights.stored_dtype(name), at_least) for name in weights}
-        write_tensors(path, ((name, weights.cast(name, dtypes[name])) for name in weights))
+        dtypes = {name: dtype or _widened(weights.stored_dtype(name), at_least) for name in weights}
+        tensors = ((name, weights.cast(name, dtypes[name])) for name in weights)
+        write_tensors(path, tensors, durable=durable)
 
-    reason = f"rounding to the base's dtype would lose {stored:.0%} of the update"
+    lost = weights.rounding_loss(dtype)
+    if dtype is not None:
+        write(None)
+        return f"This dtype loses {lost:.0%} of the update." if lost > TOLERATED_LOSS else None
+    reason = f"rounding to the base's dtype would lose {lost:.0%} of the update"
     try:
-        if stored <= TOLERATED_LOSS:
+        if lost <= TOLERATED_LOSS:
             write(None)
             return None
-        if half <= TOLERATED_LOSS:
+        if weights.rounding_loss(torch.float16) <= TOLERATED_LOSS:
             write(torch.float16)
             return f"It is in fp16: {reason}."
+        reason += ", and fp16 is too coarse as well"
     except DoesNotFit:
-        half = math.inf
+        reason = "16 bits cannot hold both its largest values and the update"
     write(torch.float32)
-    if half == math.inf:
-        return "It is in fp32: 16 bits cannot hold both its largest values and the update."
-    return f"It is in fp32: {reason}, and fp16 {half:.0%}."
+    return f"It is in fp32: {reason}."
 
 
 def merge(settings: MergeSettings, adapter: AdapterSettings, *, only: str | None = None) -> None:
@@ -185,7 +182,10 @@ def merge(settings: MergeSettings, adapter: AdapterSettings, *, only: str | None
     start = saved.start.path if saved.start else None
     check_output(output, [base.path, source, record_path(source), start])
     note = write_merged(
-        output, MergedWeights(base.tensors, saved, device), DTYPES.get(settings.dtype)
+        output,
+        MergedWeights(base.tensors, saved, device),
+        DTYPES.get(settings.dtype),
+        durable=False,
     )
     into = "the base" if saved.quant == "none" else f"the base as {saved.quant} gives it"
     _log.info("Wrote %s: %s merged into %s.", output, NAMES[saved.method], into)
@@ -228,6 +228,13 @@ def _device(name: str) -> torch.device:
 def check_output(output: Path, inputs: list[Path | None]) -> None:
     if not output.parent.is_dir():
         raise UserError(f"The folder {output.parent} does not exist. Create it, or fix the path.")
-    for path in inputs:
-        if path and path.exists() and output.exists() and output.samefile(path):
+    if not output.exists():
+        return
+    for path in filter(None, inputs):
+        files = path.iterdir() if path.is_dir() else [path]
+        if any(file.exists() and output.samefile(file) for file in files):
             raise UserError(f"The output would replace the input {path}. Choose another name.")
+    if output.suffix == ".pth" and AdapterRecord.describes(output):
+        raise UserError(
+            f"The output would replace {output}, a run's checkpoint. Choose another name."
+        )

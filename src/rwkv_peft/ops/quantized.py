@@ -12,8 +12,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rwkv_peft.ops.backend import Backend
-
 BLOCK = 64
 
 _NF4 = (
@@ -28,6 +26,8 @@ _LEVELS = {"nf4": _NF4, "fp4": _FP4}
 # The stored dtype and its largest value.
 _ROW_FORMATS = {"int8": (torch.int8, 127.0), "fp8": (torch.float8_e4m3fn, 448.0)}
 _SMALLEST_SCALE = 1e-30
+# Cells per unit: so many that none holds two midpoints between levels.
+_CELLS = 512
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class WeightFormat:
     """
 
     name: str
-    backend: Backend = "torch"
+    fused: bool = False
 
     def empty(self, shape: Sequence[int], device: torch.device | str) -> tuple[Tensor, Tensor]:
         """Uninitialised (packed, scales) for a matrix of this shape."""
@@ -66,9 +66,9 @@ class WeightFormat:
     def dequantize(
         self, packed: Tensor, scales: Tensor, shape: Sequence[int], dtype: torch.dtype
     ) -> Tensor:
-        """The dense `[out, in]` matrix. With kernels it is one launch and no temporary."""
+        """The dense `[out, in]` matrix. If `fused`, it is one Triton launch and no temporary."""
         levels = _levels(self.name, packed.device) if self.name in _LEVELS else None
-        if self.backend != "torch":
+        if self.fused:
             from rwkv_peft.ops.kernels.quantized import dequantize
 
             return dequantize(packed, scales, levels, shape, dtype)
@@ -85,8 +85,9 @@ class WeightFormat:
         return (scaled if dtype.is_floating_point else scaled.round_()).to(dtype), scales
 
     def _pack_blocks(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        blocks = torch.nn.functional.pad(values.reshape(-1), (0, -values.numel() % BLOCK))
-        blocks = blocks.view(-1, BLOCK)
+        if missing := -values.numel() % BLOCK:
+            values = torch.nn.functional.pad(values.reshape(-1), (0, missing))
+        blocks = values.reshape(-1, BLOCK)
         scales = blocks.abs().amax(1)
         scaled = blocks * scales.clamp(min=_SMALLEST_SCALE).reciprocal()[:, None]
         codes = _nearest_codes(self.name, scaled.view(-1)).view(-1, BLOCK)
@@ -100,21 +101,31 @@ def row_slices(shape: Sequence[int], device: torch.device) -> Iterator[slice]:
     """
     width = math.prod(shape[1:])
     multiple = BLOCK // math.gcd(BLOCK, width)
-    values = 2**18 if device.type == "cpu" else 2**22
+    values = 2**20 if device.type == "cpu" else 2**22
     rows = max(1, values // (width * multiple)) * multiple
     return (slice(start, start + rows) for start in range(0, shape[0], rows))
 
 
 def _nearest_codes(name: str, values: Tensor) -> Tensor:
-    """The uint8 code of the level nearest to each value in [-1, 1]."""
-    midpoints, codes = _midpoints(name, values.device)
-    return codes.index_select(0, torch.bucketize(values, midpoints, out_int32=True))
+    """The uint8 code of the level nearest to each value in [-1, 1].
+
+    A value's cell leaves two candidates. On the CPU that is several times faster than a search.
+    """
+    midpoints, codes = _cells(name, values.device)
+    cells = (values * _CELLS).floor_().int().clamp_(-_CELLS, _CELLS).add_(_CELLS)
+    above = values > midpoints.index_select(0, cells)
+    return codes.index_select(0, cells.mul_(2).add_(above))
 
 
 @functools.cache
-def _midpoints(name: str, device: torch.device) -> tuple[Tensor, Tensor]:
-    levels, codes = torch.tensor(_LEVELS[name]).sort(stable=True)
-    return ((levels[1:] + levels[:-1]) / 2).to(device), codes.to(device, torch.uint8)
+def _cells(name: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each cell, the first midpoint from its lower edge on, and the codes on its two sides."""
+    levels, codes = torch.tensor(_LEVELS[name], dtype=torch.float32).sort(stable=True)
+    midpoints = (levels[1:] + levels[:-1]) / 2
+    edges = torch.arange(-_CELLS, _CELLS + 1, dtype=torch.float32) / _CELLS
+    first = torch.bucketize(edges, midpoints).clamp_(max=len(midpoints) - 1)
+    sides = torch.stack([codes[first], codes[first + 1]], dim=1)
+    return midpoints[first].to(device), sides.view(-1).to(device, torch.uint8)
 
 
 @functools.cache
