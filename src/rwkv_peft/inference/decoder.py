@@ -1,5 +1,6 @@
 """Tokens in, tokens out: reading a prompt, then one step of the model per token."""
 
+import logging
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor
 
 from rwkv_peft.config.inference import SamplingSettings
-from rwkv_peft.inference.pieces import in_pieces, without_dropout
+from rwkv_peft.inference.pieces import NOT_FINITE, in_pieces, without_dropout
 from rwkv_peft.inference.sampling import sample
 from rwkv_peft.models.rwkv import RWKV, LayerState, State
 from rwkv_peft.ops.graph import GraphRunner
+
+logger = logging.getLogger(__name__)
 
 
 class Decoder:
@@ -23,6 +26,7 @@ class Decoder:
 
     def __init__(self, model: RWKV, sampling: SamplingSettings, graphs: GraphRunner) -> None:
         self.sampling, self.graphs = sampling, graphs
+        self.written = 0  # tokens since the last prompt
         self._model = model
         self._random = random.Random(sampling.seed)
         self._state: State = []
@@ -33,7 +37,9 @@ class Decoder:
     def tokens(self, prompt: Sequence[int]) -> Iterator[int]:
         """The endless continuation of a prompt of at least one token."""
         token = self._read(list(prompt))
+        self.written = 0
         while True:
+            self.written += 1
             yield int(token)
             (token,) = self.graphs(self._step, token, self._draw())
             self.graphs.start_capturing()  # the first step has compiled the kernels
@@ -50,6 +56,8 @@ class Decoder:
         for piece in in_pieces(self._model, unread, self._prompt_state):
             _, hidden, state = piece
         self._prompt, self._prompt_state = prompt, state
+        if not hidden.isfinite().all():
+            logger.warning("%s", NOT_FINITE)
         if not self._state:
             self._state = [LayerState(*map(_contiguous_like, layer)) for layer in state]
         return self._advance(hidden[:, -1:], state, self._draw())

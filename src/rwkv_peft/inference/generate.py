@@ -1,7 +1,7 @@
 """Text in, streamed text out."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from rwkv_peft.config.inference import SamplingSettings
 from rwkv_peft.data.tokenizers import Tokenizer
@@ -15,7 +15,7 @@ def generate(
     prompt: str,
     sampling: SamplingSettings,
     cuda_graph: bool = True,
-) -> Iterator[str]:
+) -> Generator[str, None, None]:
     """Pieces of the text that follows `prompt`, as they are made. Safe in the middle of training.
 
     The text is the model's own: pass it through `terminal.printable` before showing it.

@@ -10,6 +10,11 @@ from rwkv_peft.models.rwkv import RWKV, State
 # Enough tokens at once to keep a card busy; their activations take under 1 GiB at 7B.
 PIECE_TOKENS = 4096
 
+NOT_FINITE = (
+    "The model's output is NaN or infinite: its weights are broken, or they overflow "
+    "--precision fp16. Try --precision fp32, or an earlier checkpoint."
+)
+
 
 @contextmanager
 def without_dropout(model: RWKV) -> Iterator[None]:
