@@ -1,7 +1,9 @@
 """Compares an operator with a reference on every output and every gradient."""
 
+import math
 from itertools import accumulate, pairwise
 
+import pytest
 import torch
 
 # Largest relative RMS error for each dtype of the activations.
@@ -59,3 +61,20 @@ def errors_against(reference, operator, inputs):
 def assert_matches(reference, operator, inputs, tolerance):
     errors = errors_against(reference, operator, inputs)
     assert all(error <= tolerance for error in errors.values()), errors
+
+
+def assert_last_row_stands_alone(operator, inputs, row):
+    """Past 2^31 elements a row's output and gradients equal, bit for bit, those of the row alone.
+
+    `operator` maps that many bf16 activations [B, *row] to one more.
+    """
+    if torch.cuda.mem_get_info()[0] < 48 * 2**30:
+        pytest.skip("needs 48 GiB of free GPU memory")
+
+    def last_rows(x):
+        leaves = [x.detach().requires_grad_() for _ in range(inputs)]
+        y = operator(*leaves)
+        return [z[-1].clone() for z in (y, *torch.autograd.grad(y, leaves, x))]
+
+    x = torch.randn(2**31 // math.prod(row) + 1, *row, dtype=torch.bfloat16, device="cuda")
+    assert all(map(torch.equal, last_rows(x), last_rows(x[-1:])))

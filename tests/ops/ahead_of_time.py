@@ -2,11 +2,13 @@
 
     python -m tests.ops.ahead_of_time 86 tests.ops.test_compile:wkv6_bf16
 
-prints, as JSON, the shared memory of every kernel that the named functions launch.
+prints, as JSON, the name, shared memory and miscompiled instructions of every kernel that the named
+functions launch.
 """
 
 import json
 import pkgutil
+import re
 import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -39,8 +41,28 @@ def compiling_for(capability):
         yield compiled
 
 
+def broken_descriptors(kernel):
+    """Instructions where ptxas 12.8 lost the base of a Hopper product's shared-memory operand.
+
+    It then adds the same stale register into both halves of the 64-bit descriptor, and the product
+    silently reads other memory. Changing the tile shapes or the order of products avoids it.
+    """
+    if "wgmma" not in kernel.asm["ptx"]:
+        return []
+    broken, low_halves = [], {}
+    for line in kernel.asm["sass"].splitlines():
+        high = re.search(r"UIADD3\.X UR\d+, (UR\d+), -?0x\w+, URZ, (UP\d)", line)
+        if high and low_halves.get(high[2]) == high[1]:
+            broken.append(line)
+        if low := re.search(r"UIADD3 UR\d+, (UP\d), (UR\d+),", line):
+            low_halves[low[1]] = low[2]
+        if written := re.search(r"\s[A-Z][\w.]+ (UR\d+),", line):
+            low_halves = {carry: base for carry, base in low_halves.items() if base != written[1]}
+    return broken
+
+
 if __name__ == "__main__":
     with compiling_for(int(sys.argv[1])) as kernels:
         for name in sys.argv[2:]:
             pkgutil.resolve_name(name)()
-    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels]))
+    print(json.dumps([(k.name, k.metadata.shared, broken_descriptors(k)) for k in kernels]))

@@ -50,7 +50,7 @@ def launch_adamw():
 
 def launch_dequantize():
     for name in ["nf4", "int8", *["fp8"] * (torch.cuda.get_device_capability() >= (8, 9))]:
-        weight_format, shape = WeightFormat(name, "triton"), (2048, 7168)
+        weight_format, shape = WeightFormat(name, fused=True), (2048, 7168)
         weight_format.dequantize(*weight_format.empty(shape, "meta"), shape, torch.bfloat16)
 
 
@@ -85,7 +85,7 @@ def test_every_kernel_compiles_and_fits(capability):
     )
     assert result.returncode == 0, result.stderr
     compiled = json.loads(result.stdout.splitlines()[-1])
-    assert [
-        (name, size) for name, size in compiled if size > SHARED_MEMORY[capability] * 1024
-    ] == []
-    assert kernels_in_source() - {name for name, _ in compiled} == set(), "add them to LAUNCHES"
+    for name, shared_memory, miscompiled in compiled:
+        assert shared_memory <= SHARED_MEMORY[capability] * 1024, name
+        assert miscompiled == [], name
+    assert kernels_in_source() - {name for name, *_ in compiled} == set(), "add them to LAUNCHES"

@@ -4,7 +4,13 @@ import pytest
 import torch
 
 from rwkv_peft.ops.wkv4 import wkv4
-from tests.accuracy import TOLERANCE, assert_matches, bounds_of, document_spans
+from tests.accuracy import (
+    TOLERANCE,
+    assert_last_row_stands_alone,
+    assert_matches,
+    bounds_of,
+    document_spans,
+)
 
 
 def unscaled(state):
@@ -80,3 +86,32 @@ def test_kernels_survive_keys_that_overflow_fp32(device):
 
 def test_kernels_restart_at_each_document(device):
     check("triton", draw((1, 37, 12), lengths=[0, 1, 16, 0, 20], device=device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [1, 17, 100, 1024])
+@pytest.mark.parametrize("spread", [2, 60])
+def test_bf16_on_the_card(length, spread):
+    check("triton", draw((2, length, 320), spread, dtype=torch.bfloat16, device="cuda"))
+
+
+@pytest.mark.gpu
+def test_documents_in_fp16_on_the_card():
+    lengths = [0, 1, 16, 0, 83]
+    check("triton", draw((1, 100, 320), lengths=lengths, dtype=torch.float16, device="cuda"))
+
+
+@pytest.mark.gpu
+def test_errors_do_not_grow_with_length():
+    inputs = draw((1, 32768, 320), dtype=torch.bfloat16, device="cuda")
+    reference, kernels = partial(operator, "torch"), partial(operator, "triton")
+    assert_matches(reference, kernels, inputs, TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.gpu
+def test_rows_beyond_32_bit_offsets_repeat_exactly():
+    assert_last_row_stands_alone(
+        lambda k, v: wkv4(k, v, *torch.zeros(2, 4096, device="cuda"), backend="triton")[0],
+        inputs=2,
+        row=(16384, 4096),
+    )

@@ -4,7 +4,13 @@ import pytest
 import torch
 
 from rwkv_peft.ops.wkv6 import wkv6
-from tests.accuracy import TOLERANCE, assert_matches, bounds_of, document_spans
+from tests.accuracy import (
+    TOLERANCE,
+    assert_last_row_stands_alone,
+    assert_matches,
+    bounds_of,
+    document_spans,
+)
 
 # Ranges of the raw decay, drawn afresh for each token and channel.
 MIXED, SLOW, STRONG = (-8, 8), (-8, -2), (1, 3)
@@ -85,3 +91,44 @@ def test_kernels_split_large_heads(device):
 
 def test_kernels_restart_at_each_document(device):
     check("triton", draw((1, 107, 2, 16), (-6, 1), lengths=[0, 1, 64, 0, 42, 0], device=device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [1, 17, 100, 1024])
+@pytest.mark.parametrize("decays", [MIXED, SLOW, STRONG])
+def test_bf16_on_the_card(length, decays):
+    check("triton", draw((2, length, 4, 64), decays, dtype=torch.bfloat16, device="cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("size", "dtype", "options"),
+    [
+        (64, torch.bfloat16, {"version": 5}),
+        (64, torch.bfloat16, {"lengths": [0, 1, 128, 0, 71, 0]}),
+        (64, torch.float16, {}),
+        (64, torch.float32, {}),
+        (16, torch.bfloat16, {}),
+        (32, torch.bfloat16, {}),
+        (128, torch.bfloat16, {}),
+    ],
+)
+def test_other_layouts_on_the_card(size, dtype, options):
+    check("triton", draw((1, 200, 4, size), (-8, 2), dtype=dtype, device="cuda", **options))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("decays", [MIXED, (-12, -6)])
+def test_errors_do_not_grow_with_length(decays):
+    inputs = draw((1, 32768, 4, 64), decays, dtype=torch.bfloat16, device="cuda")
+    reference, kernels = partial(operator, "torch"), partial(operator, "triton")
+    assert_matches(reference, kernels, inputs, TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.gpu
+def test_rows_beyond_32_bit_offsets_repeat_exactly():
+    assert_last_row_stands_alone(
+        lambda *xs: wkv6(*xs, *torch.zeros(2, 64, 64, device="cuda"), backend="triton")[0],
+        inputs=4,
+        row=(16384, 64, 64),
+    )

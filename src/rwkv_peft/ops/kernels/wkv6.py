@@ -22,8 +22,8 @@ from rwkv_peft.ops.kernels.chunks import chunk_span, document_span, slot_count
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOG2_LOG2_E = tl.constexpr(math.log2(math.log2(math.e)))
 _LN_2 = tl.constexpr(math.log(2))
-# Where `_span_table` keeps the spans that reach a chunk's ends.
-_FROM_START, _TO_END = tl.constexpr(0), tl.constexpr(1)
+# Places in `_span_table`. Level l is at _LEVEL_0 + l, and level 0 needs no span.
+_OWN, _FROM_START, _TO_END, _LEVEL_0 = (tl.constexpr(index) for index in (0, 1, 2, 2))
 
 
 class Inputs(NamedTuple):
@@ -47,16 +47,17 @@ class Sizes(NamedTuple):
 
 @cache
 def _span_table(chunk: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """0/1 matrices whose row t marks the tokens whose decay applies to token t.
+    """0/1 matrices [chunk, chunk] whose row t marks a span of tokens.
 
-    First those from the chunk's start to t, then from t to its end, then for each level from 1
-    those between t and the middle of its block. At level 0 tokens are neighbours and none does.
+    First t alone. Then the tokens before t, those after t, and for each level from 1 those between
+    t and the middle of its block. Loading them is quicker than building them from indices.
     """
     token = torch.arange(chunk, device="cpu")
     halves = [1 << level for level in range(1, chunk.bit_length() - 1)]
     edges = torch.stack([0 * token, 0 * token + chunk, *((token & -h) | h for h in halves)])
     low, high = torch.minimum(token + 1, edges), torch.maximum(token, edges)
-    return ((low[..., None] <= token) & (token < high[..., None])).to(device, dtype)
+    between = (low[..., None] <= token) & (token < high[..., None])
+    return torch.cat(((token[:, None] == token)[None], between)).to(device, dtype)
 
 
 @triton.jit
@@ -112,57 +113,87 @@ def _load_log_decay(
     return (-tl.exp2(tl.minimum(raw, 15.0))).to(dtype)
 
 
-@triton.jit(do_not_specialize=["length"])
-def wkv6_state_kernel(
+@triton.jit
+def _load_state(
+    states: tl.tensor, index: tl.tensor, value: tl.tensor, key: tl.tensor, S: tl.tuple
+) -> tl.tensor:
+    return tl.load(states + index.to(tl.int64) * S.N * S.N + _tile(value, S.N, key))
+
+
+@triton.jit
+def _carry(
     x: tl.tuple,
     spans: tl.tensor,
-    first: tl.tensor,
-    states: tl.tensor,
-    last: tl.tensor,
+    run: tl.tuple,
     bounds: tl.tensor,
     length: int,
     S: tl.tuple,
     BACKWARD: tl.constexpr,
 ) -> None:
-    """Write the state that enters each chunk. Backward, x.v is dy and the state is a gradient."""
+    """Walk one document for a block of keys, and write the state that enters each chunk."""
     dtype: tl.constexpr = spans.dtype.element_ty
     key = tl.program_id(0) % (S.N // S.KEYS) * S.KEYS + tl.arange(0, S.KEYS)
     program = tl.program_id(0) // (S.N // S.KEYS)
     head, value = program % S.H, tl.arange(0, S.N)
     start, tokens, slot = document_span(program // S.H, bounds, length, S.C)
     cell = _tile(value, S.N, key)
-    if first is None:
+    if run.first is None:
         state = tl.zeros((S.N, S.KEYS), tl.float32)
     else:
-        state = tl.load(first + program.to(tl.int64) * S.N * S.N + cell)
+        state = _load_state(run.first, program, value, key, S)
     span = _load_span(spans, _FROM_START if BACKWARD else _TO_END, S.C)
     chunks = tl.cdiv(tokens, S.C)
     for step in range(chunks):
         chunk = chunks - 1 - step if BACKWARD else step
-        tl.store(states + ((slot + chunk) * S.H + head) * S.N * S.N + cell, state)
+        tl.store(run.states + ((slot + chunk) * S.H + head) * S.N * S.N + cell, state)
         keys = _place(start + chunk * S.C, tokens - chunk * S.C, head, key, S)
         values = _place(start + chunk * S.C, tokens - chunk * S.C, head, value, S)
         g = _load_log_decay(x, keys, head * S.N + key, dtype)
         written = _load(x.r if BACKWARD else x.k, keys, dtype) * _decay(span, g)
         kept = tl.exp2(_dot(tl.full((S.N, S.C), 1.0, dtype), g))
-        state = _dot(tl.trans(_load(x.v, values, dtype)), written, state * kept)
-    if last is not None:
-        tl.store(last + program.to(tl.int64) * S.N * S.N + cell, state)
+        state = _dot(tl.trans(_load(run.v, values, dtype)), written, state * kept)
+    if run.last is not None:
+        tl.store(run.last + program.to(tl.int64) * S.N * S.N + cell, state)
+
+
+@triton.jit(do_not_specialize=["length"])
+def wkv6_state_kernel(
+    x: tl.tuple,
+    spans: tl.tensor,
+    forward: tl.tuple,
+    backward: tl.tuple,
+    bounds: tl.tensor,
+    length: int,
+    S: tl.tuple,
+    BOTH: tl.constexpr,
+) -> None:
+    """Carry the state forward and, beside it on a second row of programs, its gradient back."""
+    if tl.program_id(1) == 0:
+        _carry(x, spans, forward, bounds, length, S, False)
+    elif BOTH:
+        _carry(x, spans, backward, bounds, length, S, True)
+
+
+@triton.jit
+def _meet(r: tl.tensor, k: tl.tensor, decay: tl.tensor, level: int) -> tl.tuple:
+    """r in the later half of each block and k in the earlier, decayed; and the factor of each."""
+    later = (tl.arange(0, r.shape[0]) >> level & 1).to(r.dtype)[:, None]
+    r_factor = decay * later
+    k_factor = decay - r_factor
+    return r * r_factor + k * k_factor, r_factor, k_factor
 
 
 @triton.jit
 def _scores(
     r: tl.tensor, k: tl.tensor, u: tl.tensor, g: tl.tensor, spans: tl.tensor, S: tl.tuple
 ) -> tl.tensor:
-    """The weight of each token in each other's output, mirrored about the diagonal."""
+    """The weight of each token (column) in each output (row). Junk above the diagonal."""
     token = tl.arange(0, S.C)
-    apart = token[:, None] ^ token[None, :]
-    met = tl.where((token & 1)[:, None] != 0, r, k)
-    scores = tl.where(apart == 0, _dot(r * u, tl.trans(k)), _dot(met, tl.trans(met)))
-    for level in range(1, S.LEVELS):
-        decay = _decay(_load_span(spans, level + 1, S.C), g)
-        met = tl.where((token >> level & 1)[:, None] != 0, r * decay, k * decay)
-        scores = tl.where(apart >= 1 << level, _dot(met, tl.trans(met)), scores)
+    row, column = token[:, None], token[None, :]
+    scores = tl.where(column < row, _dot(r, tl.trans(k)), _dot(r * u, tl.trans(k)))
+    for level in tl.range(1, S.LEVELS, num_stages=3):
+        met = _meet(r, k, _decay(_load_span(spans, _LEVEL_0 + level, S.C), g), level)[0]
+        scores = tl.where(column < row >> level << level, _dot(met, tl.trans(met)), scores)
     return scores
 
 
@@ -171,14 +202,13 @@ def wkv6_output_kernel(
     x: tl.tuple,
     spans: tl.tensor,
     states: tl.tensor,
+    saved_scores: tl.tensor,
     y: tl.tensor,
     bounds: tl.tensor,
     documents: int,
     length: int,
     S: tl.tuple,
-    BACKWARD: tl.constexpr,
 ) -> None:
-    """Write y. Backward, x.v is dy, the states are gradients and y is dv."""
     dtype: tl.constexpr = spans.dtype.element_ty
     program = tl.program_id(0)
     head, token, value = program % S.H, tl.arange(0, S.C), tl.arange(0, S.N)
@@ -187,35 +217,55 @@ def wkv6_output_kernel(
         return
     values = _place(start, count, head, value, S)
     v = _load(x.v, values, dtype)
-    seen = token[:, None] <= token[None, :] if BACKWARD else token[:, None] >= token[None, :]
-    total = tl.zeros((S.C, S.N), tl.float32)
+    scores, total = tl.zeros((S.C, S.C), tl.float32), tl.zeros((S.C, S.N), tl.float32)
     for block in range(0, S.N, S.KEYS):
         key = block + tl.arange(0, S.KEYS)
         keys = _place(start, count, head, key, S)
         r, k = _load(x.r, keys, dtype), _load(x.k, keys, dtype)
-        state = tl.load(states + program.to(tl.int64) * S.N * S.N + _tile(value, S.N, key))
+        state = _load_state(states, program, value, key, S)
         g = _load_log_decay(x, keys, head * S.N + key, dtype)
         u = tl.load(x.u + head * S.N + key).to(dtype)[None, :]
-        scores = tl.where(seen, _scores(r, k, u, g, spans, S), 0.0).to(dtype)
-        decay = _decay(_load_span(spans, _TO_END if BACKWARD else _FROM_START, S.C), g)
-        total = _dot((k if BACKWARD else r) * decay, tl.trans(state), _dot(scores, v, total))
-    _store(y, values, total)
+        scores += _scores(r, k, u, g, spans, S)
+        total = _dot(r * _decay(_load_span(spans, _FROM_START, S.C), g), tl.trans(state), total)
+    causal = tl.where(token[None, :] <= token[:, None], scores, 0.0).to(dtype)
+    tl.store(saved_scores + program.to(tl.int64) * S.C * S.C + _tile(token, S.C, token), causal)
+    _store(y, values, _dot(causal, v, total))
+
+
+@triton.jit
+def _sum_tokens(x: tl.tensor) -> tl.tensor:
+    """On tensor cores: tl.sum across the warps took a seventh of the gradient kernel's time."""
+    return tl.max(_dot(tl.trans(x), tl.full((x.shape[0], 16), 1.0, x.dtype)), 1)
+
+
+@triton.jit
+def _value_gradient(
+    x: tl.tuple, saved: tl.tuple, spans: tl.tensor, chunk: tl.tuple, value: tl.tensor, S: tl.tuple
+) -> tl.tensor:
+    dtype: tl.constexpr = spans.dtype.element_ty
+    program, start, count = chunk
+    head, token, key = program % S.H, tl.arange(0, S.C), tl.arange(0, S.N)
+    keys = _place(start, count, head, key, S)
+    scores = tl.load(saved.scores + program.to(tl.int64) * S.C * S.C + _tile(token, S.C, token))
+    dy = _load(saved.dy, _place(start, count, head, value, S), dtype)
+    d_state = _load_state(saved.d_states, program, value, key, S)
+    k, g = _load(x.k, keys, dtype), _load_log_decay(x, keys, head * S.N + key, dtype)
+    written = k * _decay(_load_span(spans, _TO_END, S.C), g)
+    return _dot(written, tl.trans(d_state), _dot(tl.trans(scores), dy))
 
 
 @triton.jit(do_not_specialize=["documents", "length"])
 def wkv6_gradient_kernel(
     x: tl.tuple,
-    dy_ptr: tl.tensor,
     spans: tl.tensor,
-    states: tl.tensor,
-    d_states: tl.tensor,
+    saved: tl.tuple,
     dx: tl.tuple,
     bounds: tl.tensor,
     documents: int,
     length: int,
     S: tl.tuple,
 ) -> None:
-    """Write the gradients along the keys. dx.w_bias and dx.u take each slot's share, or are None."""
+    """Write a block of channels of every gradient. dx.w_bias and dx.u take each slot's share."""
     dtype: tl.constexpr = spans.dtype.element_ty
     key = tl.program_id(0) % (S.N // S.KEYS) * S.KEYS + tl.arange(0, S.KEYS)
     program = tl.program_id(0) // (S.N // S.KEYS)
@@ -224,141 +274,153 @@ def wkv6_gradient_kernel(
     if count == 0:
         return
     keys, values = _place(start, count, head, key, S), _place(start, count, head, value, S)
-    v, dy = _load(x.v, values, dtype), _load(dy_ptr, values, dtype)
+    v, dy = _load(x.v, values, dtype), _load(saved.dy, values, dtype)
     r, k = _load(x.r, keys, dtype), _load(x.k, keys, dtype)
-    corner, cell = program.to(tl.int64) * S.N * S.N, _tile(value, S.N, key)
-    state, d_state = tl.load(states + corner + cell), tl.load(d_states + corner + cell)
+    state = _load_state(saved.states, program, value, key, S)
+    d_state = _load_state(saved.d_states, program, value, key, S)
     g = _load_log_decay(x, keys, head * S.N + key, dtype)
     u = tl.load(x.u + head * S.N + key).to(dtype)[None, :]
-    share = program.to(tl.int64) * S.N + key
+    _store(dx.v, keys, _value_gradient(x, saved, spans, (program, start, count), key, S))
 
-    # Paths through the whole chunk, into it, and out of it.
+    # Paths out of the chunk, into it, and through all of it.
+    span = _load_span(spans, _TO_END, S.C)
+    dk = _dot(v, d_state).to(dtype) * _decay(span, g)
     kept = tl.exp2(_dot(tl.full((S.C, S.C), 1.0, dtype), g))
     dg = kept * _dot(tl.full((S.C, S.N), 1.0, dtype), state * d_state)
+    dg = _dot(tl.trans(span), dk * k, dg)
     span = _load_span(spans, _FROM_START, S.C)
     dr = _dot(dy, state).to(dtype) * _decay(span, g)
     dg = _dot(tl.trans(span), dr * r, dg)
-    span = _load_span(spans, _TO_END, S.C)
-    dk = _dot(v, d_state).to(dtype) * _decay(span, g)
-    dg = _dot(tl.trans(span), dk * k, dg)
 
-    # Paths within it. d_scores is mirrored, so one product serves both r and k.
-    apart = token[:, None] ^ token[None, :]
-    d_scores = _dot(dy, tl.trans(v))
-    d_bonus = tl.sum(tl.where(apart == 0, d_scores, 0.0), 1)[:, None].to(dtype)
-    d_scores = tl.where(token[:, None] > token[None, :], d_scores, _dot(v, tl.trans(dy))).to(dtype)
+    # Paths within it. d_scores is mirrored, so that one product serves both r and k.
+    row, column = token[:, None], token[None, :]
+    d_scores = tl.where(column < row, _dot(dy, tl.trans(v)), _dot(v, tl.trans(dy)))
+    d_bonus = tl.sum(tl.where(column == row, d_scores, 0.0), 1)[:, None].to(dtype)
+    d_scores = d_scores.to(dtype)
+    share = program.to(tl.int64) * S.N + key
     if dx.u is not None:
-        tl.store(dx.u + share, tl.sum((d_bonus * r * k).to(tl.float32), 0))
-    later = (token & 1)[:, None] != 0
-    d_met = _dot(tl.where(apart == 1, d_scores, 0.0), tl.where(later, r, k)).to(dtype)
-    dr += d_bonus * u * k + later.to(dtype) * d_met
-    dk += d_bonus * u * r + (~later).to(dtype) * d_met
-    for level in range(1, S.LEVELS):
-        span = _load_span(spans, level + 1, S.C)
-        decay = _decay(span, g)
-        later = (token >> level & 1)[:, None] != 0
-        met = tl.where(later, r * decay, k * decay)
-        d_met = _dot(tl.where(apart >> level == 1, d_scores, 0.0), met).to(dtype)
+        tl.store(dx.u + share, _sum_tokens(d_bonus * r * k))
+    met, r_factor, k_factor = _meet(r, k, 1.0, 0)
+    d_met = _dot(tl.where(column == row ^ 1, d_scores, 0.0), met).to(dtype)
+    dr += d_bonus * u * k + r_factor * d_met
+    dk += d_bonus * u * r + k_factor * d_met
+    for level in tl.range(1, S.LEVELS, num_stages=2):
+        span = _load_span(spans, _LEVEL_0 + level, S.C)
+        met, r_part, k_part = _meet(r, k, _decay(span, g), level)
+        siblings = column >> level == row >> level ^ 1
+        d_met = _dot(tl.where(siblings, d_scores, 0.0), met).to(dtype)
         dg = _dot(tl.trans(span), d_met * met, dg)
-        dr += later.to(dtype) * (d_met * decay)
-        dk += (~later).to(dtype) * (d_met * decay)
+        dr += r_part * d_met
+        dk += k_part * d_met
 
-    dw = (dg * _LN_2).to(dtype) * g
+    # The identity hands g over in dg's layout; Triton would otherwise compute it a second time.
+    dw = (dg * _LN_2 * _dot(_load_span(spans, _OWN, S.C), g)).to(dtype)
     _store(dx.r, keys, dr)
     _store(dx.k, keys, dk)
     if dx.w is not None:
         _store(dx.w, keys, dw)
     if dx.w_bias is not None:
-        tl.store(dx.w_bias + share, tl.sum(dw.to(tl.float32), 0))
+        tl.store(dx.w_bias + share, _sum_tokens(dw))
+
+
+class Run(NamedTuple):
+    """One direction of the state kernel: v or dy, and fp32 states at a document's two ends."""
+
+    v: Tensor
+    first: Tensor | None
+    states: Tensor
+    last: Tensor | None
+
+
+class Saved(NamedTuple):
+    dy: Tensor
+    scores: Tensor
+    states: Tensor
+    d_states: Tensor
 
 
 class _Launcher:
     """The launches for one shape."""
 
-    def __init__(self, r: Tensor, bounds: Tensor | None) -> None:
-        self.length, self.heads, self.size = r.shape[1:]
-        exact = r.dtype == torch.float32
-        self.chunk = 32 if exact else 64
+    def __init__(self, x: Inputs, bounds: Tensor | None) -> None:
+        self.x, self.bounds = x, bounds
+        self.length, self.heads, self.size = x.r.shape[1:]
+        exact = x.r.dtype == torch.float32
+        self.chunk = 32 if exact or self.size < 64 else 64
         # fp16 is multiplied in bf16 too: states and scaled gradients outgrow its range.
-        self.spans = _span_table(self.chunk, r.dtype if exact else torch.bfloat16, r.device)
-        self.bounds = bounds
-        self.slots, self.documents = slot_count(r, bounds, self.chunk), document_count(r, bounds)
+        self.spans = _span_table(self.chunk, x.r.dtype if exact else torch.bfloat16, x.r.device)
+        self.slots = slot_count(x.r, bounds, self.chunk)
+        self.documents = document_count(x.r, bounds)
 
     def _sizes(self, keys: int) -> Sizes:
         levels = self.chunk.bit_length() - 1
         return Sizes(*map(tl.constexpr, (self.heads, self.size, self.chunk, levels, keys)))
 
-    def states(
-        self, x: Inputs, first: Tensor | None, last: Tensor | None, backward: bool
-    ) -> Tensor:
-        states = self.spans.new_empty(self.slots, self.heads, self.size, self.size)
-        keys = min(self.size, 32)
-        wkv6_state_kernel[(self.documents * self.heads * self.size // keys,)](
-            x,
-            self.spans,
-            first,
-            states,
-            last,
-            self.bounds,
-            self.length,
-            self._sizes(keys),
-            backward,
-        )
-        return states
+    def per_chunk(self, side: int) -> Tensor:
+        return self.spans.new_empty(self.slots, self.heads, side, side)
 
-    def output(self, x: Inputs, states: Tensor, backward: bool) -> Tensor:
-        y = torch.empty_like(x.v)
-        wkv6_output_kernel[(self.slots * self.heads,)](
-            *(x, self.spans, states, y, self.bounds, self.documents, self.length),
-            self._sizes(min(self.size, self.chunk)),
-            backward,
-            num_stages=1,
-        )
-        return y
-
-    def gradients(self, x: Inputs, dy: Tensor, states: Tensor, d_states: Tensor, dx: Any) -> None:
-        keys = min(self.size, self.chunk)
-        wkv6_gradient_kernel[(self.slots * self.heads * self.size // keys,)](
-            *(x, dy, self.spans, states, d_states, dx, self.bounds, self.documents, self.length),
-            self._sizes(keys),
-            num_stages=1,
-        )
-
-    def new_state(self) -> Tensor:
+    def per_document(self) -> Tensor:
         shape = (self.documents, self.heads, self.size, self.size)
         return self.spans.new_empty(shape, dtype=torch.float32)
 
+    def states(self, forward: Run, backward: Run | None = None) -> None:
+        keys = min(self.size, 32)
+        grid = (self.documents * self.heads * self.size // keys, 2 if backward else 1)
+        wkv6_state_kernel[grid](
+            *(self.x, self.spans, forward, backward, self.bounds, self.length, self._sizes(keys)),
+            BOTH=backward is not None,
+        )
+
+    def output(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        y, scores = torch.empty_like(self.x.v), self.per_chunk(self.chunk)
+        wkv6_output_kernel[(self.slots * self.heads,)](
+            *(self.x, self.spans, states, scores, y, self.bounds, self.documents, self.length),
+            self._sizes(min(self.size, self.chunk)),
+            num_stages=1,
+        )
+        return y, scores
+
+    def gradients(self, saved: Saved, dx: Inputs) -> None:
+        keys = min(self.size, self.chunk)
+        wkv6_gradient_kernel[(self.slots * self.heads * self.size // keys,)](
+            *(self.x, self.spans, saved, dx, self.bounds, self.documents, self.length),
+            self._sizes(keys),
+            num_stages=1,
+        )
+
 
 class Wkv6(torch.autograd.Function):
+    """Saves the inputs and each chunk's scores, which take as much memory as r in heads of 64."""
+
     @staticmethod
     def forward(
         ctx: Any, first: Tensor | None, bounds: Tensor | None, *inputs: Any
     ) -> tuple[Tensor, Tensor]:
         x = Inputs(*inputs)
-        launch = _Launcher(x.r, bounds)
-        last = launch.new_state()
-        states = launch.states(x, first, last, backward=False)
+        launch = _Launcher(x, bounds)
+        states, last = launch.per_chunk(launch.size), launch.per_document()
+        launch.states(Run(x.v, first, states, last))
+        y, scores = launch.output(states)
         ctx.set_materialize_grads(False)
-        # States that are larger than an input are computed again.
-        ctx.save_for_backward(first, bounds, states if launch.size <= launch.chunk else None, *x)
-        return launch.output(x, states, backward=False), last
+        ctx.save_for_backward(first, bounds, scores, *x)
+        return y, last
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, d_last: Tensor | None) -> tuple[Tensor | None, ...]:
-        first, bounds, states, *inputs = ctx.saved_tensors
+        first, bounds, scores, *inputs = ctx.saved_tensors
         x = Inputs(*inputs)
-        launch = _Launcher(x.r, bounds)
-        if states is None:
-            states = launch.states(x, first, launch.new_state(), backward=False)
+        launch = _Launcher(x, bounds)
         dy = torch.zeros_like(x.v) if dy is None else dy.contiguous()
         d_last = None if d_last is None else d_last.contiguous()
-        d_first = launch.new_state() if ctx.needs_input_grad[0] else None
-        d_states = launch.states(x._replace(v=dy), d_last, d_first, backward=True)
-        dv = launch.output(x._replace(v=dy), d_states, backward=True)
-        dr, dk, dw = (None if y is None else torch.empty_like(y) for y in (x.r, x.k, x.w))
-        shares = None
-        if any(ctx.needs_input_grad[-2:]):
-            shares = dy.new_zeros(2, launch.slots, *x.u.shape, dtype=torch.float32)
-        dx = Inputs(dr, dk, dv, dw, *((None, None) if shares is None else shares))
-        launch.gradients(x, dy, states, d_states, dx)
-        return d_first, None, dr, dk, dv, dw, *((None, None) if shares is None else shares.sum(1))
+        d_first = launch.per_document() if ctx.needs_input_grad[0] else None
+        states, d_states = launch.per_chunk(launch.size), launch.per_chunk(launch.size)
+        launch.states(Run(x.v, first, states, None), Run(dy, d_last, d_states, d_first))
+
+        d_activations: Any = [None if y is None else torch.empty_like(y) for y in x[:4]]
+        saved = Saved(dy, scores, states, d_states)
+        if not any(ctx.needs_input_grad[-2:]):
+            launch.gradients(saved, Inputs(*d_activations, None, None))
+            return d_first, None, *d_activations, None, None
+        shares = dy.new_zeros(2, launch.slots, *x.u.shape, dtype=torch.float32)
+        launch.gradients(saved, Inputs(*d_activations, *shares))
+        return d_first, None, *d_activations, *shares.sum(1)
