@@ -2,6 +2,7 @@ import os
 import pickle
 import random
 import resource
+import weakref
 import zipfile
 from pathlib import Path
 
@@ -53,6 +54,20 @@ def test_streamed_safetensors(tmp_path):
     write_tensors(path, tensors.items())
     assert_same(load_file(path), tensors)
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_tensors_are_let_go_once_written(tmp_path):
+    storages, most_alive = [], []
+
+    def tensors():
+        for index in range(20):
+            tensor = torch.ones(1000)
+            storages.append(weakref.ref(tensor.untyped_storage()))
+            most_alive.append(sum(storage() is not None for storage in storages))
+            yield str(index), tensor
+
+    write_tensors(tmp_path / "model.pth", tensors())
+    assert max(most_alive) <= 3
 
 
 def test_a_view_is_written_without_the_rest_of_its_buffer(tmp_path):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.distributed as dist
 
 from rwkv_peft.config.method import MethodSettings
 from rwkv_peft.config.model import ModelSettings
@@ -97,3 +98,19 @@ def test_a_starting_point_that_does_not_fit(tmp_path, base):
         plan(base, peft="pissa", pissa_init=str(path))
     with pytest.raises(UserError, match="not a PiSSA starting point"):
         plan(save_tiny(tmp_path / "wide.pth", "6", n_embd=48), peft="pissa", pissa_init=start)
+
+
+def build_on_rank(rank, base):
+    store = dist.FileStore(str(base.with_name("store")), 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    # Another seed stands in for another card's rounding.
+    model = tune(base, seed=rank, peft="pissa", quant="nf4", svd_niter=0).model
+    torch.save(model.state_dict(), base.with_name(f"rank-{rank}.pth"))
+    dist.destroy_process_group()
+
+
+def test_every_rank_gets_the_first_ranks_decomposition(base, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(build_on_rank, (base,), nprocs=2)
+    first, second = (read(base.with_name(f"rank-{rank}.pth")) for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)

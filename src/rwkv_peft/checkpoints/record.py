@@ -94,8 +94,8 @@ def _read_json(path: Path) -> dict[str, Any]:
         values = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise _not_a_record(path, str(error)) from None
-    if not isinstance(values, dict) or "format_version" not in values:
-        raise _not_a_record(path, "it has no format_version")
+    if not isinstance(values, dict) or type(values.get("format_version")) is not int:
+        raise _not_a_record(path, "it has no number as its format_version")
     return values
 
 
