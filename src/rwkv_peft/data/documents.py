@@ -1,7 +1,12 @@
 """The documents of a source that holds text, a block at a time."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
+
+from tqdm import tqdm
 
 from rwkv_peft.data import text_files
 from rwkv_peft.data.json_files import read_json
@@ -25,6 +30,24 @@ class Block(NamedTuple):
 
 def place(source: Source, line: int) -> str:
     return f"{source.path}, {'row' if source.format is Format.PARQUET else 'line'} {line}"
+
+
+@contextmanager
+def progress_bar(
+    sources: Sequence[Source], task: str
+) -> Iterator[Iterator[tuple[Source, Progress]]]:
+    """Gives each source with its share of one bar, which shows only after a second."""
+    sizes = [sum(path.stat().st_size for path in source.files) for source in sources]
+
+    def advance(before: int, done: int) -> None:
+        bar.update(before + done - bar.n)
+
+    with tqdm(
+        desc=task, total=sum(sizes), unit="B", unit_scale=True, delay=1, mininterval=0.5
+    ) as bar:
+        shares = (partial(advance, before) for before in accumulate(sizes, initial=0))
+        yield zip(sources, shares, strict=False)
+        advance(0, sum(sizes))
 
 
 def read_documents(source: Source, sft_field: Sequence[str], progress: Progress) -> Iterator[Block]:

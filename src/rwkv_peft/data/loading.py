@@ -10,13 +10,12 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from rwkv_peft.config.data import DataSettings
 from rwkv_peft.data import token_files
 from rwkv_peft.data.cache import cache_entry
 from rwkv_peft.data.corpus import PLAIN, Corpus, map_array, probes, release
-from rwkv_peft.data.documents import Block, place, read_documents
+from rwkv_peft.data.documents import Block, place, progress_bar, read_documents
 from rwkv_peft.data.encoding import Chunk, encode
 from rwkv_peft.data.markers import Markers, find_answers
 from rwkv_peft.data.sources import TOKENS, Format, Source
@@ -140,31 +139,19 @@ def _cached(recipe: Recipe, mapped: dict[Source, Corpus], unclosed: list[Source]
 def _chunks(
     recipe: Recipe, mapped: dict[Source, Corpus], unclosed: list[Source]
 ) -> Generator[Chunk, None, None]:
-    for source, progress in with_progress(recipe.sources, "Tokenizing"):
-        if source in mapped:
-            yield from _copied(mapped[source], source in unclosed)
-            continue
-        assert recipe.tokenizer is not None
-        blocks = read_documents(source, recipe.settings.sft_field, progress)
-        task = partial(_encoded, source, recipe.tokenizer)
-        yield from (
-            map(task, blocks) if recipe.tokenizer.multithreaded else parallel_map(task, blocks)
-        )
+    with progress_bar(recipe.sources, "Tokenizing") as sources:
+        for source, progress in sources:
+            if source in mapped:
+                yield from _copied(mapped[source], source in unclosed)
+            else:
+                yield from _tokenized(source, recipe, progress)
 
 
-def with_progress(sources: Sequence[Source], task: str) -> Iterator[tuple[Source, Progress]]:
-    """One bar for all the sources, shown only if they take more than a moment."""
-    sizes = [sum(path.stat().st_size for path in source.files) for source in sources]
-    with tqdm(desc=task, total=sum(sizes), unit="B", unit_scale=True, delay=1) as bar:
-        before = 0
-
-        def progress(done: int) -> None:
-            bar.update(before + done - bar.n)
-
-        for source, size in zip(sources, sizes, strict=True):
-            yield source, progress
-            progress(size)
-            before += size
+def _tokenized(source: Source, recipe: Recipe, progress: Progress) -> Iterator[Chunk]:
+    assert recipe.tokenizer is not None
+    blocks = read_documents(source, recipe.settings.sft_field, progress)
+    task = partial(_encoded, source, recipe.tokenizer)
+    return map(task, blocks) if recipe.tokenizer.multithreaded else parallel_map(task, blocks)
 
 
 def _encoded(source: Source, tokenizer: Tokenizer, block: Block) -> Chunk:

@@ -73,7 +73,7 @@ class RecordParser:
         return render(turns)
 
     def describe_missing(self, names: Collection[str]) -> str:
-        found = f"it has {', '.join(repr(name[:40]) for name in list(names)[:10]) or 'no fields'}"
+        found = f"it has {', '.join(repr(name[:40]) for name in list(names)[:10]) or 'no values'}"
         for shape in self._shapes:
             missing = [name for name in shape if name not in names]
             if self._named or len(missing) < len(shape):

@@ -6,8 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from rwkv_peft.config.data import DataSettings
-from rwkv_peft.data.documents import read_documents
-from rwkv_peft.data.loading import with_progress
+from rwkv_peft.data.documents import progress_bar, read_documents
 from rwkv_peft.data.sources import RECORDS, TOKENS, Source
 from rwkv_peft.data.tokenizers import (
     KNOWN_VOCAB_SIZES,
@@ -51,9 +50,10 @@ def choose_vocabulary(
 def _characters(settings: DataSettings, texts: Sequence[Source], size: int | None) -> Characters:
     """Running text gets just its own characters, as in the original. Records need an end too."""
     found = {"\0"} if any(source.format in RECORDS for source in texts) else set()
-    for source, progress in with_progress(texts, "Listing characters"):
-        for block in read_documents(source, settings.sft_field, progress):
-            found.update(*block.texts)
+    with progress_bar(texts, "Listing characters") as sources:
+        for source, progress in sources:
+            for block in read_documents(source, settings.sft_field, progress):
+                found.update(*block.texts)
     if not found:
         raise UserError(
             "The data is empty or has no text to make a vocabulary of characters from. "
