@@ -51,7 +51,7 @@ def test_a_signal_finishes_the_step_and_saves_it(tmp_path, capfd, number):
     stop = Moment(number, str(job.folder / "metrics.jsonl"), nth=2)
     assert run_forked(job.words("--lora --epoch_steps 50"), stop) == 128 + number
     done = len(job.rows())
-    assert 2 <= done <= 4
+    assert 2 <= done <= 3
     assert (job.folder / f"resume/step-{done}.state").exists()
     assert (job.folder / "loss.png").exists()
     assert job.train("--lora --epoch_steps 50") == 2

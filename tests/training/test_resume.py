@@ -73,6 +73,7 @@ def test_a_larger_epoch_count_extends_the_run_at_the_final_rate(job, whole):
         "--ctx_len 8",
         "--random_seed 2",
         "--beta2 0.9",
+        "--my_exit 0",
         "--precision bf16",
     ],
 )
@@ -81,6 +82,17 @@ def test_a_change_that_would_alter_the_run_is_refused_by_name(job, capsys, chang
     assert job.train(f"{FLAGS} --resume {change}") == 2
     assert change.split()[0] in capsys.readouterr().err.splitlines()[-1]
     assert job.contents() == before
+
+
+def test_a_new_model_with_a_character_vocabulary_resumes(whole, tmp_path):
+    job = Job(whole.model, whole.data, tmp_path / "out")
+    straight = job.at("straight")
+    flags = "--load_model 0 --n_layer 2 --n_embd 32 --head_size_a 16 --tokenizer chars --PISSA"
+    flags += " --optimizer adamw8bit --epoch_steps 2 --epoch_count 2"
+    assert straight.train(flags) == 0
+    assert job.train(f"{flags} --my_exit 0") == 0
+    assert job.train(f"{flags} --resume") == 0
+    assert_same_run(job, straight)
 
 
 def test_other_data_or_another_base_is_refused(job, tmp_path, capsys):

@@ -316,8 +316,9 @@ def test_a_loss_at_chance_is_warned_about_and_a_good_one_is_not(tmp_path, capsys
 def test_spaces_and_chinese_in_paths_work_in_the_c_locale(tmp_path):
     (tmp_path / "我的 模型").mkdir()
     job = Job.make(tmp_path / "我的 模型").at("输出 $x$")
+    assert job.train(SHORT) == 0
     plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    command = [sys.executable, "-m", "rwkv_peft", *job.words(SHORT)]
+    command = [sys.executable, "-m", "rwkv_peft", *job.words(f"{SHORT} --epoch_count 2 --resume")]
     done = subprocess.run(command, env=os.environ | plain, capture_output=True)
     assert done.returncode == 0, done.stderr
-    assert job.column("step") == [1, 2]
+    assert job.column("step") == [1, 2, 3, 4]

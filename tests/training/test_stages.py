@@ -77,6 +77,15 @@ def test_an_adapter_is_continued_but_never_taken_for_the_model(job, capsys):
     assert job.column("loss") == whole.column("loss")
 
 
+def test_an_adapter_on_stage_ones_model_trains_the_embedding_head_and_norms(job):
+    assert job.train(f"{NEW} --my_pile_stage 1") == 0
+    for more in ("--my_exit 0", ""):
+        assert (
+            job.train(f"--load_model 0 --lora --my_pile_stage 3 --my_exit_tokens 128 {more}") == 0
+        )
+    assert {"emb.weight", "head.weight", "ln_out.weight"} < set(job.weights("rwkv-final.pth"))
+
+
 def test_a_stage_with_no_tokens_left_only_writes_the_final_model(job):
     assert job.train("--my_pile_stage 3 --my_exit 0") == 0
     assert job.train("--my_pile_stage 3 --my_exit_tokens 50") == 0

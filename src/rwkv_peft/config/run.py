@@ -78,13 +78,15 @@ class RunSettings:
         "Validation always runs before training and after each epoch.",
         minimum=0,
     )
-    sample_prompt: str = setting("", "Log what the model writes after this at each validation.")
+    sample_prompt: str = setting(
+        "", r"At each validation, log how the model continues this; \n is a line break."
+    )
     wandb: str = setting("", "Log to this Weights & Biases project.")
     tensorboard: bool = setting(False, "Log for TensorBoard, in --proj_dir.")
     enable_progress_bar: bool = setting(
         True, "Show progress: a bar in a terminal, a line every half minute elsewhere."
     )
-    merge: bool = setting(False, "Also write the merged model, rwkv-merged.pth, at the end.")
+    merge: bool = setting(False, "At the end, also merge the last checkpoint into rwkv-merged.pth.")
     dry_run: bool = setting(
         False, "Check everything, print the plan and the predicted GPU memory, and stop."
     )

@@ -35,7 +35,7 @@ def finish(loop: Loop) -> None:
             loop.plan.schedule.steps,
         )
         raise SystemExit(loop.exit_status)
-    if not loop.position.checkpoints:
+    if loop.plan.schedule.steps == 0:
         # A stage whose tokens the folder's earlier epochs have covered already.
         saver.checkpoint(FINAL, None)
     saver.prune()
@@ -48,7 +48,6 @@ def _conclude(loop: Loop) -> None:
     base = None if plan.settings.method.trains_weights else loop.saver.tuned.base_path(folder)
     merged = folder / MERGED if plan.settings.run.merge and base else None
     if merged:
-        plan.folder.remove([merged])
         adapter = AdapterSettings(adapter=str(folder / position.last))
         merge(MergeSettings(base_model=str(base), output=str(merged)), adapter)
     logger.info("%s", closing_words(plan, position, base))

@@ -37,7 +37,9 @@ class Health:
             self._bad_steps = 0
             if counted:
                 self._losses.append(outcome.loss)
-        elif not outcome.rescaled:
+        elif outcome.rescaled:
+            logger.info("Step %d overflowed fp16 and was skipped; the loss scale falls.", number)
+        else:
             logger.warning("Step %d was skipped: its loss or gradient was not finite.", number)
             self._bad_steps += 1
             self.failed |= self._bad_steps >= self._bad_limit

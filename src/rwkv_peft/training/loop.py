@@ -22,16 +22,13 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Queued:
-    """A step that the card may still be working on. The counts are of all ranks."""
+    """A step that the card may still be working on."""
 
     step: int
     rate: float
     result: StepResult
     seconds: Callable[[], float]
-    tokens: int
-    counted: int
-    stop: bool
-    state_due: bool
+    tokens: tuple[int, int]  # this rank's: real, and counted
 
 
 class Loop:
@@ -46,7 +43,7 @@ class Loop:
         self._clock = StepClock(saver.tuned.model.emb.weight.device)
         self._state_written = time.monotonic()
         self.health = Health(
-            self.plan.model.shape.vocab_size, self.plan.starts_untrained, self._schedule.steps
+            self.plan.model.shape.vocab_size, self.plan.model.untrained, self._schedule.steps
         )
 
     def run(self, until: int | None = None) -> None:
@@ -62,20 +59,21 @@ class Loop:
             self._clock.restart()
             previous = None
             for step in range(first, end):
-                current = self._queue(step, signals)
+                current = self._queue(step)
                 if previous is not None:
                     self._report(self._read(previous))
                 previous = current
-                if self._pauses(current) or step + 1 == end:
-                    self._settle(current)
+                stop, state_due = self._agree(signals)
+                if state_due or self._schedule.validates(step) or step + 1 == end:
+                    self._settle(current, state_due)
                     previous = None
-                    if current.stop and step + 1 < self._schedule.steps:
+                    if stop and step + 1 < self._schedule.steps:
                         self.exit_status = signals.exit_status
                     if self.exit_status or self.health.failed:
                         return
                     self._clock.restart()
 
-    def _queue(self, step: int, signals: StopRequest) -> _Queued:
+    def _queue(self, step: int) -> _Queued:
         """Make the step's batches while the card runs the one before, and queue it behind."""
         plan, schedule = self.plan, self._schedule
         batches = [
@@ -86,46 +84,40 @@ class Loop:
         result = self.stepper.step(
             batches, rate, schedule.weight_decay(step, plan.settings.optimizer)
         )
-        seconds = self._clock.lap()
-        minutes = (time.monotonic() - self._state_written) / 60
-        tokens, counted, stop, state_due = self._ranks.sums(
-            [
-                sum(batch.real_tokens for batch in batches),
-                sum(batch.counted for batch in batches),
-                signals.number,
-                minutes >= plan.settings.run.resume_minutes,
-            ]
-        )
-        return _Queued(
-            step, rate, result, seconds, int(tokens), int(counted), bool(stop), bool(state_due)
-        )
+        tokens = sum(batch.real_tokens for batch in batches)
+        counted = sum(batch.counted for batch in batches)
+        return _Queued(step, rate, result, self._clock.lap(), (tokens, counted))
 
-    def _pauses(self, queued: _Queued) -> bool:
-        wanted = queued.stop or queued.state_due or self.health.failed
-        return wanted or self._schedule.validates(queued.step)
+    def _agree(self, signals: StopRequest) -> tuple[bool, bool]:
+        """Whether any rank was told to stop, and whether the resume state is due."""
+        minutes = (time.monotonic() - self._state_written) / 60
+        late = minutes >= self.plan.settings.run.resume_minutes
+        stop, due = self._ranks.sums([signals.number, late])
+        return bool(stop), bool(stop or due or self.health.failed)
 
     def _read(self, queued: _Queued) -> Row:
         """Wait for this step alone, and count it as done."""
         outcome, seconds = queued.result.read(), queued.seconds()
+        tokens, counted = map(int, self._ranks.sums(queued.tokens))
         position = self.position
         position.step = queued.step + 1
         row = self._place(position.step, self._schedule.epoch(queued.step))
-        self.health.note(row["step"], outcome, queued.counted)
-        if queued.counted and not outcome.skipped:
+        self.health.note(row["step"], outcome, counted)
+        if counted and not outcome.skipped:
             position.epoch_loss_sum += outcome.loss
             position.epoch_loss_steps += 1
         row |= {
             "loss": outcome.loss,
             "lr": queued.rate,
             "grad_norm": outcome.grad_norm,
-            "tokens": queued.tokens,
-            "counted_tokens": queued.counted,
-            "tokens_per_s": round(queued.tokens / seconds, 1),
+            "tokens": tokens,
+            "counted_tokens": counted,
+            "tokens_per_s": round(tokens / seconds, 1),
             "seconds": round(seconds, 6),
         }
         return row | {"skipped": True} if outcome.skipped else row
 
-    def _settle(self, queued: _Queued) -> None:
+    def _settle(self, queued: _Queued, state_due: bool) -> None:
         """Let the card finish, then validate and save whatever is due after this step."""
         schedule, step = self._schedule, queued.step
         row = self._read(queued)
@@ -138,7 +130,7 @@ class Loop:
         names += [FINAL] * schedule.saves_final(step)
         for name in names:
             self.saver.checkpoint(name, row.get("val_loss"))
-        if names or queued.stop or queued.state_due or self.health.failed:
+        if names or state_due or self.health.failed:
             self.saver.state()
             self._state_written = time.monotonic()
         for name in names:

@@ -5,6 +5,7 @@ import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rwkv_peft.config.inference import with_line_breaks
 from rwkv_peft.config.run import RunSettings
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.data.dataset import TrainingData, open_data
@@ -29,8 +30,7 @@ from rwkv_peft.training.trackers import check_trackers
 
 logger = logging.getLogger(__name__)
 
-# An fp32 master and Adam's two moments.
-_STATE_BYTES_PER_PARAMETER = {"adamw": 12, "adamw8bit": 6}
+_MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2}
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,6 @@ class RunPlan:
     schedule: Schedule
     start: SavedState
     resumed: bool
-
-    @property
-    def starts_untrained(self) -> bool:
-        base = self.model.base
-        return self.model.untrained or (base is not None and base.path.name == INIT_FILE)
 
     def replaced_files(self) -> list[Path]:
         """What starting this run deletes. Refuses unless --overwrite allows it."""
@@ -69,7 +64,7 @@ def plan_run(settings: TrainSettings, model: ModelPlan | None = None) -> RunPlan
     saved = _state_to_resume(settings.run, folder)
     settings = _with_starting_point(settings, folder, saved)
     if model is None:
-        model, hardware, data = _open_inputs(settings, folder if saved else None)
+        model, hardware, data = _open_inputs(settings, folder, resumed=bool(saved))
     else:
         hardware = choose_hardware(settings, model.shape)
         data = open_training_data(settings, model)
@@ -90,6 +85,7 @@ def plan_run(settings: TrainSettings, model: ModelPlan | None = None) -> RunPlan
     if saved:
         check_same_course(saved.origin, origin.course, origin.epoch_count)
         schedule = replace(schedule, earlier_steps=saved.origin.decay_steps)
+        _check_not_past_exit(saved.position, schedule)
         start = replace(saved, origin=replace(saved.origin, epoch_count=origin.epoch_count))
     plan = RunPlan(settings, folder, model, data, hardware, schedule, start, resumed=bool(saved))
     _check_space(plan, freed=sum(path.stat().st_size for path in plan.replaced_files()))
@@ -131,6 +127,15 @@ def _state_to_resume(run: RunSettings, folder: RunFolder) -> SavedState | None:
     return None
 
 
+def _check_not_past_exit(position: Position, schedule: Schedule) -> None:
+    ended_there = position.step == schedule.steps and (position.checkpoints or not position.step)
+    if position.step >= schedule.steps and not ended_there:
+        raise UserError(
+            f"The run has passed --my_exit {schedule.run.my_exit} already. Raise it, or leave it "
+            "out."
+        )
+
+
 def _with_starting_point(
     settings: TrainSettings, folder: RunFolder, saved: SavedState | None
 ) -> TrainSettings:
@@ -143,15 +148,19 @@ def _with_starting_point(
 
 
 def _open_inputs(
-    settings: TrainSettings, resumed: RunFolder | None
+    settings: TrainSettings, folder: RunFolder, resumed: bool
 ) -> tuple[ModelPlan, Hardware, TrainingData]:
     """The data comes last where it can, because tokenizing takes the longest."""
     data = open_training_data(settings, None) if settings.model.from_scratch else None
+    # What stage 1 wrote is a new model still: adapters on it need the embedding and head trained.
+    after_first_stage = (
+        settings.run.staged and Path(settings.model.load_model) == folder.path / INIT_FILE
+    )
     model = plan_model(
-        settings.model,
+        replace(settings.model, load_model="") if after_first_stage else settings.model,
         settings.method,
         None if data is None else data.vocab_size,
-        resume_folder=None if resumed is None else resumed.path,
+        resume_folder=folder.path if resumed or after_first_stage else None,
     )
     hardware = choose_hardware(settings, model.shape)
     return model, hardware, data or open_training_data(settings, model)
@@ -177,7 +186,7 @@ def _check_reports(settings: TrainSettings, data: TrainingData) -> None:
                 "--sample_prompt is text, and no tokenizer is known for this vocabulary. Name one "
                 "with --tokenizer, or leave the prompt out."
             )
-        data.tokenizer.encode(run.sample_prompt)
+        data.tokenizer.encode(with_line_breaks(run.sample_prompt))
     elif run.val_check_interval is not None and data.validation is None:
         raise UserError(
             "--val_check_interval has nothing to validate on. Add --val_split or "
@@ -216,7 +225,7 @@ def _check_space(plan: RunPlan, freed: int) -> None:
     count = plan.schedule.checkpoint_count(plan.start.position.step)
     if not count or not is_first_rank():
         return
-    state = trained_count(model) * _STATE_BYTES_PER_PARAMETER[settings.optimizer.optimizer]
+    state = model.saved_bytes + trained_count(model) * _MOMENT_BYTES[settings.optimizer.optimizer]
     weights = model.shape.parameter_count
     initial = sum(
         4 * weights if path.name == INIT_FILE else model.saved_bytes

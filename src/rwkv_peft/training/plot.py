@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 PLOT = "loss.png"
 
-_SMOOTHED_POINTS = 100
+_SMOOTHED_POINTS = 30
 _RAW_POINTS = 5000
 
 
@@ -44,7 +44,8 @@ def draw(runs: Mapping[str, Curves], output: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    figure = Figure(figsize=(8, 4.5), dpi=130, layout="constrained")
+    figure = Figure(figsize=(8, 4.5), dpi=120)
+    figure.subplots_adjust(left=0.1, right=0.96, bottom=0.12, top=0.96)
     axes = figure.add_subplot(xlabel="optimizer step", ylabel="loss per token")
     for index, (name, curves) in enumerate(runs.items()):
         if len(runs) == 1:

@@ -12,6 +12,7 @@ from rwkv_peft.methods.build import Tuned
 from rwkv_peft.training.folder import SETTINGS
 from rwkv_peft.training.metrics import LogFiles, rewound
 from rwkv_peft.training.plan import RunPlan
+from rwkv_peft.training.plot import PLOT
 from rwkv_peft.training.ranks import Ranks
 from rwkv_peft.training.resume import Position, write_state
 from rwkv_peft.training.step import Stepper
@@ -25,7 +26,7 @@ def set_up_folder(plan: RunPlan, tuned: Tuned) -> None:
     folder.remove([path for at, path in folder.states().items() if at > step or not plan.resumed])
     folder.remove(replaced)
     if not plan.resumed:
-        folder.remove(plan.model.initial_files(folder.path))
+        folder.remove([*plan.model.initial_files(folder.path), folder.path / PLOT])
         # It holds no tensors: the seed makes them again.
         write_state(folder, start)
     if step == 0:

@@ -1,5 +1,6 @@
 """SIGTERM and Ctrl-C, put off until the run can stop without losing anything."""
 
+import os
 import signal
 import threading
 import time
@@ -7,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
+
+from rwkv_peft.training.hardware import is_first_rank
 
 # Launchers pass on a Ctrl-C that the terminal has already delivered. That is not a second one.
 _ECHO_SECONDS = 1.0
@@ -22,6 +25,9 @@ class StopRequest:
     def receive(self, number: int, frame: FrameType | None) -> None:
         if not self.number:
             self.number, self.received = number, time.monotonic()
+            if number == signal.SIGINT and is_first_rank() and os.isatty(2):
+                # Not through sys.stderr: the code that was interrupted may be writing to it.
+                os.write(2, b"\nFinishing the step and saving. Ctrl-C again stops at once.\n")
         elif number == signal.SIGINT and time.monotonic() - self.received > _ECHO_SECONDS:
             raise KeyboardInterrupt
 

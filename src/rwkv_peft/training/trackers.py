@@ -50,7 +50,9 @@ class Trackers:
 
     def _log_sample(self, text: str, step: int) -> None:
         if self._wandb is not None:
-            self._wandb.log_text("sample", columns=["step", "text"], data=[[step, text]], step=step)
+            self._wandb.log_text(
+                "sample", columns=["step", "text"], data=[[str(step), text]], step=step
+            )
         if self._board is not None:
             # TensorBoard renders Markdown and HTML.
             self._board.experiment.add_text("sample", f"<pre>{html.escape(text)}</pre>", step)

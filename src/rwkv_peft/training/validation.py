@@ -2,7 +2,7 @@
 
 import itertools
 
-from rwkv_peft.config.inference import SamplingSettings
+from rwkv_peft.config.inference import SamplingSettings, with_line_breaks
 from rwkv_peft.data.samples import Evaluation
 from rwkv_peft.inference.evaluate import Scores, evaluate
 from rwkv_peft.inference.generate import generate
@@ -19,7 +19,7 @@ _FEWEST_BATCH_TOKENS, _MOST_BATCH_TOKENS = 1024, 8192
 
 def validate(plan: RunPlan, stepper: Stepper, ranks: Ranks) -> Row:
     """The figures for a row of metrics; none if the run asks for neither. Every rank calls it."""
-    data, prompt = plan.data, plan.settings.run.sample_prompt
+    data, prompt = plan.data, with_line_breaks(plan.settings.run.sample_prompt)
     row: Row = {}
     if data.validation is None and not prompt:
         return row
