@@ -56,6 +56,13 @@ def test_streamed_safetensors(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.parametrize("suffix", [".pth", ".safetensors"])
+def test_a_name_that_is_not_in_the_locales_encoding(tmp_path, suffix):
+    path, tensors = tmp_path / os.fsdecode(f"模型{suffix}".encode("gbk")), {"x": torch.ones(3)}
+    write_tensors(path, tensors.items())
+    assert_same(read_tensors(path), tensors)
+
+
 def test_tensors_are_let_go_once_written(tmp_path):
     storages, most_alive = [], []
 

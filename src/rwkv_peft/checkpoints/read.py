@@ -1,11 +1,14 @@
 """Reading tensors: memory-mapped, and without running anything that a file contains."""
 
+import os
 import pickle
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -72,7 +75,7 @@ def read_tensors(path: Path, *, integers: bool = False) -> dict[str, Tensor]:
     """
     _check_file(path)
     try:
-        contents = _load_safetensors(path) if path.suffix == ".safetensors" else _load_pickle(path)
+        contents = _load_safetensors(path) if path.suffix == ".safetensors" else load_pickle(path)
     except UserError:
         raise
     except OSError as error:
@@ -103,23 +106,35 @@ def _damaged(path: Path) -> UserError:
 def _load_safetensors(path: Path) -> dict[str, Tensor]:
     from safetensors.torch import load_file
 
-    return load_file(path)
+    with _utf8_name(path) as name:
+        return load_file(name)
 
 
-def _load_pickle(path: Path) -> object:
+def load_pickle(path: Path) -> Any:
+    """What `torch.save` wrote, if it is only tensors and plain values. Mapped where possible."""
     with path.open("rb") as file:
         start = file.read(len(_ZIP_START))
     if not start.startswith((_ZIP_START, _PICKLE_START)):
         raise _damaged(path)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _utf8_name(path) as name:
             mappable = start == _ZIP_START and _is_uncompressed(path)
-            return torch.load(path, map_location="cpu", mmap=mappable, weights_only=True)
+            return torch.load(name, map_location="cpu", mmap=mappable, weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} is damaged, or holds Python objects that could run code, so it was not "
             "loaded. Use a file that holds only tensors."
         ) from error
+
+
+@contextmanager
+def _utf8_name(path: Path) -> Iterator[str]:
+    """torch maps a file by its name in UTF-8, which under another locale is not its real name."""
+    if os.name == "nt" or os.fsencode(path) == str(path).encode(errors="replace"):
+        yield str(path)
+    else:
+        with path.open("rb") as file:
+            yield f"/dev/fd/{file.fileno()}"
 
 
 def _is_uncompressed(path: Path) -> bool:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from rwkv_peft.checkpoints.atomic import atomic_path
+from rwkv_peft.checkpoints.read import load_pickle
 
 _STORAGE_TYPES = {
     torch.bfloat16: torch.BFloat16Storage,
@@ -79,7 +80,7 @@ def write_safetensors(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None
     waiting = path.with_suffix(".pth.partial")
     try:
         write_pth(waiting, tensors)
-        save_file(torch.load(waiting, mmap=True, weights_only=True), path, {"format": "pt"})
+        save_file(load_pickle(waiting), path, {"format": "pt"})
         path.chmod(waiting.stat().st_mode)  # The library ignores the umask.
     except SafetensorError as error:
         raise OSError(str(error)) from error

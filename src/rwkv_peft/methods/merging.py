@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from rwkv_peft.checkpoints.read import ModelFile, open_model
+from rwkv_peft.checkpoints.read import open_model
 from rwkv_peft.checkpoints.record import AdapterRecord, record_path
 from rwkv_peft.checkpoints.write import write_tensors
 from rwkv_peft.config.method import AdapterSettings, MergeSettings
@@ -127,10 +127,6 @@ class MergedWeights(Mapping[str, Tensor]):
         if name not in self._base:
             return values, values
         return values, values - self._base[name][rows].to(values)
-
-
-def merged_weights(base: ModelFile, settings: AdapterSettings) -> MergedWeights:
-    return MergedWeights(base.tensors, open_adapter(settings, base))
 
 
 def write_merged(

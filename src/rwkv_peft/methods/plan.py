@@ -149,12 +149,26 @@ def _plan(
     _check_method(settings, shape, untrained)
     loaded = _continued(settings, base)
     start = _given_start(settings, base, loaded)
+    layout = replace(_layout(shape, settings, loaded, start, untrained), dropout=dropout)
+    if loaded and (resting := _parts(set(loaded.tensors) - layout.trained)):
+        _log.info("Not trained now, but kept from --lora_load: %s tensors.", ", ".join(resting))
+    lisa = None
+    if settings.peft == "lisa":
+        lisa = Lisa(shape.n_layer, settings.lisa_r, settings.lisa_k)
+    return ModelPlan(settings.name, layout, base, loaded, start, lisa, settings, untrained)
+
+
+def _layout(
+    shape: ModelShape,
+    settings: MethodSettings,
+    loaded: SavedAdapter | None,
+    start: Start | None,
+    untrained: bool,
+) -> Layout:
+    """An adapter that is continued stays attached whole, whatever part of it trains now."""
     names = list(shape.tensor_shapes())
-    chosen = _chosen(settings, names, loaded, start, untrained)
-    linears, trained = set(), set(chosen)
-    if not settings.trains_weights:
-        linears = {linear for name in chosen if (linear := linear_of(name))}
-        trained -= {f"{linear}.weight" for linear in linears}
+    trained = _chosen(settings, names, loaded, start, untrained)
+    linears = set() if settings.trains_weights else set(filter(None, map(linear_of, trained)))
     adapted = linears.union(loaded.linears if loaded else ())
     if start and adapted != set(start.linears):
         raise UserError(
@@ -163,24 +177,18 @@ def _plan(
         )
     adapter = _adapter(settings, loaded, start) if adapted else None
     if adapter:
+        trained -= {f"{linear}.weight" for linear in linears}
         trained |= {f"{linear}.{key}" for linear in linears for key in adapter.shapes(0, 0)}
     if settings.state_tune:
         trained |= set(state_names(shape.n_layer))
-    layout = Layout(
+    return Layout(
         shape,
         adapter,
-        tuple(linear for name in names if (linear := linear_of(name)) and linear in adapted),
-        shape.has_time_state or holds_states(trained.union(loaded.tensors if loaded else ())),
-        loaded.quant if loaded else canonical_quant(settings.quant) or "none",
-        frozenset(trained),
-        dropout,
+        adapted=tuple(linear for linear in map(linear_of, names) if linear and linear in adapted),
+        states=holds_states([*names, *trained, *(loaded.tensors if loaded else ())]),
+        quant=loaded.quant if loaded else canonical_quant(settings.quant) or "none",
+        trained=frozenset(trained),
     )
-    if loaded and (resting := _parts(set(loaded.tensors) - trained)):
-        _log.info("Not trained now, but kept from --lora_load: %s tensors.", ", ".join(resting))
-    lisa = (
-        Lisa(shape.n_layer, settings.lisa_r, settings.lisa_k) if settings.peft == "lisa" else None
-    )
-    return ModelPlan(settings.name, layout, base, loaded, start, lisa, settings, untrained)
 
 
 def _check_method(settings: MethodSettings, shape: ModelShape, untrained: bool) -> None:
@@ -257,8 +265,9 @@ def _chosen(
     untrained: bool,
 ) -> set[str]:
     """The base's tensors that train: directly or, a linear layer's weight, through an adapter."""
+    usable = {name for name in names if part_of(name) not in ("unused", "state")}
     if settings.trains_weights:
-        return {name for name in names if part_of(name) not in ("unused", "state")}
+        return usable
     if settings.name == "state":
         return set()
     parts, inherited = set(), set()
@@ -277,7 +286,6 @@ def _chosen(
         parts |= {"emb", "head"}
     if untrained:
         parts |= {"ln", "ln_out"}
-    usable = (name for name in names if part_of(name) not in ("unused", "state"))
     return {name for name in usable if part_of(name) in parts or name in inherited}
 
 
