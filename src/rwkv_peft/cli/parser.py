@@ -75,7 +75,7 @@ def add_options(parser: argparse.ArgumentParser, title: str, options: Iterable[O
             action=_Convert,
             option=option,
             dest=option.name,
-            nargs="+" if option.many else "?" if option.kind is bool else None,  # type: ignore[arg-type]
+            nargs="+" if option.many else "?" if option.kind is bool else None,
             const="1" if option.kind is bool else None,
             default=argparse.SUPPRESS,
             metavar=placeholder(option),
