@@ -1,4 +1,5 @@
 import errno
+import io
 import json
 import logging
 import subprocess
@@ -79,3 +80,10 @@ def test_a_fault_of_ours_keeps_its_traceback():
 def test_printable_keeps_text_and_spells_out_controls():
     assert printable("a\tb\n你好 👩‍🔬") == "a\tb\n你好 👩‍🔬"
     assert printable("\x1b]0;x\x07\r\x9b\u202e\udc80") == r"\x1b]0;x\x07\r\x9b\u202e\udc80"
+
+
+def test_text_that_the_terminal_cannot_encode_is_escaped(monkeypatch):
+    stream = io.TextIOWrapper(io.BytesIO(), "ascii", "surrogateescape")
+    monkeypatch.setattr(sys, "stdout", stream)
+    assert run_script(lambda parser: None, lambda args: print("café"), []) == 0
+    assert stream.buffer.getvalue() == b"caf\\xe9\n"

@@ -121,7 +121,7 @@ class _Messages(logging.Handler):
 
 @contextmanager
 def _messages() -> Iterator[logging.Logger]:
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("rwkv_peft")
     # Launchers start the same command once per card; the first process speaks for all.
