@@ -1,0 +1,61 @@
+"""A layer's base matrix in any storage format, and its products with activations."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rwkv_peft.ops.parameters import Gradient, add_product, in_dtype
+
+if TYPE_CHECKING:
+    from rwkv_peft.ops.quantized import WeightFormat
+
+
+class Packing(NamedTuple):
+    """What turns a packed weight back into a matrix of `shape` `(out, in)`."""
+
+    format: "WeightFormat"
+    scales: Tensor
+    shape: tuple[int, int]
+
+
+class Matrix(NamedTuple):
+    """`weight` is `[out, in]`, or `[in, out]` if `transposed`, or packed."""
+
+    weight: Tensor
+    packing: Packing | None = None
+    transposed: bool = False
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        """`[out, in]`. A dequantized matrix lives only as long as the product that needs it."""
+        if self.packing is not None:
+            weight_format, scales, shape = self.packing
+            return weight_format.dequantize(self.weight, scales, shape, dtype)
+        weight = in_dtype(self.weight, dtype)
+        return weight.t() if self.transposed else weight
+
+    def multiplies_in_fp8(self, x: Tensor) -> bool:
+        """Whether the card multiplies this matrix as it is stored."""
+        return (
+            self.weight.dtype == torch.float8_e4m3fn
+            and x.is_cuda
+            and x.dtype == torch.bfloat16
+            and all(size % 16 == 0 for size in self.weight.shape)
+            and torch.cuda.get_device_capability(x.device) >= (8, 9)
+        )
+
+    def product(self, x: Tensor, backward: bool = False) -> Tensor:
+        """`x @ W^T` for rows `x`, or `x @ W` if `backward`."""
+        if self.packing is not None and self.multiplies_in_fp8(x):
+            from rwkv_peft.ops.kernels.fp8 import fp8_product
+
+            return fp8_product(x, self.weight, self.packing.scales, backward)
+        dense = self.dense(x.dtype)
+        return x @ (dense if backward else dense.t())
+
+    def gradient(self, x: Tensor, d_out: Tensor) -> Tensor | None:
+        """Adds the weight's gradient to its sink, or returns it."""
+        gradient = Gradient(self.weight)
+        left, right = (x, d_out) if self.transposed else (d_out, x)
+        add_product(gradient.buffer, left.t(), right)
+        return gradient.result
