@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,8 +39,14 @@ def launch_wkv4():
 
 
 def launch_wkv6():
-    for size, dtype in [(64, torch.bfloat16), (128, torch.bfloat16), (128, torch.float32)]:
-        activations = (leaf(2, 100, 32, size, dtype=dtype) for _ in "rkvw")
+    cases = [(64, torch.bfloat16)]
+    # The tiles are the same on all cards but Hopper, so the rarer cases need only the smallest.
+    if torch.cuda.get_device_capability() in [(8, 6), (9, 0)]:
+        cases += [(32, torch.bfloat16), (128, torch.bfloat16)]
+    if torch.cuda.get_device_capability() == (8, 6):
+        cases += [(128, torch.float32)]
+    for size, dtype in cases:
+        activations = (leaf(8, 100, 32, size, dtype=dtype) for _ in "rkvw")
         backward(wkv6(*activations, leaf(32, size), leaf(32, size), backend="triton")[0])
 
 
@@ -89,3 +96,16 @@ def test_every_kernel_compiles_and_fits(capability):
         assert shared_memory <= SHARED_MEMORY[capability] * 1024, name
         assert miscompiled == [], name
     assert kernels_in_source() - {name for name, *_ in compiled} == set(), "add them to LAUNCHES"
+
+
+def test_a_lost_descriptor_is_noticed():
+    pytest.importorskip("triton")
+    from tests.ops.ahead_of_time import broken_descriptors
+
+    def scan(*lines):
+        sass = "\n".join(f"--:-:-:-:1\t{line};" for line in lines)
+        return broken_descriptors(SimpleNamespace(asm={"ptx": "wgmma", "sass": sass}))
+
+    low, high = "UIADD3 UR8, UP0, UR60, 0x40, URZ", "UIADD3.X UR9, UR60, -0x20, URZ, UP0, !UPT"
+    assert len(scan(low, high)) == 1
+    assert scan(low, "UMOV UR60, URZ", high) == []

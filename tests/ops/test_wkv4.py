@@ -2,6 +2,8 @@ from functools import partial
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from rwkv_peft.ops.wkv4 import wkv4
 from tests.accuracy import (
@@ -75,7 +77,13 @@ def test_reference_restarts_at_each_document():
     check("torch", draw((1, 75, 12), lengths=[0, 1, 40, 0, 34, 0], dtype=torch.float64))
 
 
-@pytest.mark.parametrize("length", [1, 17, 100])
+@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=4).filter(sum), st.floats(0, 10))
+def test_reference_holds_for_any_documents(lengths, spread):
+    check("torch", draw((1, sum(lengths), 12), spread, lengths=lengths, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("length", [1, 17, 100, 1024])
 def test_kernels_match_the_recurrence(length, device):
     check("triton", draw((1 if length > 17 else 2, length, 12), device=device))
 

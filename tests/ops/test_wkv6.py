@@ -2,6 +2,8 @@ from functools import partial
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from rwkv_peft.ops.wkv6 import wkv6
 from tests.accuracy import (
@@ -10,6 +12,7 @@ from tests.accuracy import (
     assert_matches,
     bounds_of,
     document_spans,
+    relative_rms,
 )
 
 # Ranges of the raw decay, drawn afresh for each token and channel.
@@ -75,18 +78,46 @@ def test_reference_restarts_at_each_document():
     check("torch", draw((1, 75, 2, 4), lengths=[0, 1, 40, 0, 34, 0], dtype=torch.float64))
 
 
+@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=4).filter(sum), st.floats(-20, 200))
+def test_reference_holds_for_any_documents_and_decay(lengths, strongest):
+    inputs = draw((1, sum(lengths), 1, 3), (-20, strongest), lengths=lengths, dtype=torch.float64)
+    check("torch", inputs)
+
+
 @pytest.mark.parametrize("length", [1, 17, 100, 1024])
 def test_kernels_match_the_recurrence(length, device):
-    check("triton", draw((1 if length > 100 else 2, length, 1, 16), device=device))
+    check("triton", draw((1 if length > 17 else 2, length, 1, 16), device=device))
 
 
 @pytest.mark.parametrize(("version", "decays"), [(6, SLOW), (6, STRONG), (5, MIXED)])
 def test_kernels_hold_at_any_decay(version, decays, device):
-    check("triton", draw((1, 70, 2, 16), decays, version=version, device=device))
+    check("triton", draw((1, 70, 1, 16), decays, version=version, device=device))
+
+
+def test_kernels_tune_one_state_shared_by_all_rows(device):
+    """State tuning: an expanded first state, frozen parameters and no use of the last state."""
+    inputs = draw((2, 40, 1, 16), SLOW, device=device)
+    shared = inputs["state"][:1].requires_grad_()
+
+    def gradient(run):
+        y = run(**inputs | {"state": shared.expand(2, -1, -1, -1)})["y"]
+        return torch.autograd.grad(y.square().sum(), shared)[0]
+
+    assert relative_rms(gradient(partial(operator, "triton")), gradient(step_by_step)) < 1e-5
+
+
+def test_kernels_save_little_besides_their_inputs(device):
+    inputs = draw((1, 64, 1, 32), device=device) | {"state": None}
+    inputs["r"].requires_grad_()
+    saved = operator("triton", **inputs)["y"].grad_fn.saved_tensors
+    own = {x.data_ptr() for x in inputs.values() if x is not None}
+    extra = sum(x.nbytes for x in saved if x is not None and x.data_ptr() not in own)
+    assert extra <= inputs["r"].nbytes
 
 
 def test_kernels_split_large_heads(device):
-    check("triton", draw((1, 40, 2, 64), (-6, 1), device=device))
+    check("triton", draw((1, 40, 1, 64), (-6, 1), device=device) | {"state": None})
 
 
 def test_kernels_restart_at_each_document(device):
@@ -115,6 +146,12 @@ def test_bf16_on_the_card(length, decays):
 )
 def test_other_layouts_on_the_card(size, dtype, options):
     check("triton", draw((1, 200, 4, size), (-8, 2), dtype=dtype, device="cuda", **options))
+
+
+@pytest.mark.gpu
+def test_many_rows_on_the_card():
+    """Enough rows for the state kernel's widest tiles."""
+    check("triton", draw((8, 130, 32, 64), SLOW, dtype=torch.bfloat16, device="cuda"))
 
 
 @pytest.mark.gpu

@@ -17,13 +17,12 @@ from torch import Tensor
 
 from rwkv_peft.ops.documents import document_count
 from rwkv_peft.ops.kernels.chunks import chunk_span, document_span, slot_count
-from rwkv_peft.ops.wkv4 import EMPTY_EXPONENT
 
 CHUNK = 16
 _CHANNELS = {"BLOCK": 256, "num_warps": 4}
 _SCAN_CHANNELS = {"BLOCK": 64, "num_warps": 2}
 _STAGES = tl.constexpr(4)
-_EMPTY = tl.constexpr(EMPTY_EXPONENT)
+_EMPTY = tl.constexpr(-1e30)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
