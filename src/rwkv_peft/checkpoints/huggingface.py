@@ -41,7 +41,7 @@ def _scaled(factor: float) -> _Form:
 
 
 def _reorder(parts: Tensor, order: list[int]) -> Tensor:
-    return parts.unflatten(0, (5, -1))[order].flatten(0, 1)
+    return torch.unflatten(parts, 0, (5, -1))[order].flatten(0, 1)
 
 
 # RWKV-6's five mixes run w, k, v, r, g here and r, w, k, v, g there.

@@ -18,7 +18,7 @@ from rwkv_peft.checkpoints.write import write_tensors
 from rwkv_peft.config.export import ExportSettings
 from rwkv_peft.config.inference import SourceSettings
 from rwkv_peft.config.method import AdapterSettings
-from rwkv_peft.data.tokenizers import HuggingFace, load_tokenizer
+from rwkv_peft.data.tokenizers import VOCABULARY_FILE, Characters, HuggingFace, load_tokenizer
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.adapters import Lora
 from rwkv_peft.methods.merging import TOLERATED_LOSS, MergedWeights, check_output
@@ -254,4 +254,5 @@ def _dtype(job: _Job, usual: str, *, fixed: bool = False) -> str:
 def _vocabulary(job: _Job) -> Vocabulary:
     tokenizer = load_tokenizer(job.source.tokenizer, job.base.shape.vocab_size, job.base.path)
     source = tokenizer.path.read_text("utf-8-sig") if isinstance(tokenizer, HuggingFace) else None
-    return Vocabulary(tokenizer.pieces, tokenizer.end_token, source)
+    own_files = {VOCABULARY_FILE: tokenizer.to_json()} if isinstance(tokenizer, Characters) else {}
+    return Vocabulary(tokenizer.pieces, tokenizer.end_token, source, own_files)

@@ -29,6 +29,7 @@ def write_folder(
     """config.json is written last, so that a folder which has one is complete."""
     tokenizer = vocabulary.tokenizer_json or longest_match_json(vocabulary)
     texts = {
+        **vocabulary.own_files,
         "tokenizer.json": tokenizer,
         "tokenizer_config.json": json.dumps(_tokenizer_config(tokenizer, vocabulary), indent=2),
         "config.json": json.dumps(_config(shape, vocabulary.end_token, dtype), indent=2),

@@ -1,7 +1,7 @@
 """What an exported model says about its text: the tokens, and how a chat is laid out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 END_NAME = "<|endoftext|>"
 
@@ -25,3 +25,4 @@ class Vocabulary:
     pieces: Sequence[bytes]
     end_token: int | None
     tokenizer_json: str | None = None
+    own_files: Mapping[str, str] = field(default_factory=dict)  # what we read it back from
