@@ -14,10 +14,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from rwkv_peft.ops.backend import Backend
+from rwkv_peft.ops.documents import document_count, over_documents
 
 # A step's log-decay lies between minus this and zero.
 MAX_LOG_DECAY = math.exp(-0.5)
 _CHUNK = 32
+
+
+class Wkv7Inputs(NamedTuple):
+    """The raw activations, each [B, T, H, N]."""
+
+    r: Tensor
+    w: Tensor
+    k: Tensor
+    v: Tensor
+    a: Tensor
 
 
 class Wkv7Parameters(NamedTuple):
@@ -50,44 +61,29 @@ def wkv7(
     States are fp32 [documents, H, value, key]. The documents are the rows or, with B = 1,
     tokens bounds[s]:bounds[s + 1].
     """
-    return _reference(r, w, k, v, a, p, state, bounds)
+    inputs = Wkv7Inputs(r, w, k, v, a)
+    if backend == "triton":
+        from rwkv_peft.ops.kernels.wkv7 import wkv7_triton
+
+        return wkv7_triton(inputs, p, state, bounds)
+    return _reference(inputs, p, state, bounds)
 
 
 def _reference(
-    r: Tensor,
-    w: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    p: Wkv7Parameters,
-    state: Tensor | None,
-    bounds: Tensor | None,
+    inputs: Wkv7Inputs, p: Wkv7Parameters, state: Tensor | None, bounds: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dtype, exact = r.dtype, torch.promote_types(r.dtype, torch.float32)
-    r, w, k, v, a = (x.to(exact) for x in (r, w, k, v, a))
-    w0, a0, k_k, k_a, r_k = (x.to(exact) for x in p)
+    exact = torch.promote_types(inputs.r.dtype, torch.float32)
+    r, w, k, v, a, w0, a0, k_k, k_a, r_k = (x.to(exact) for x in (*inputs, *p))
     log_decay = -MAX_LOG_DECAY * torch.sigmoid(w + w0)
     alpha = torch.sigmoid(a + a0)
     kk = functional.normalize(k * k_k, dim=-1)
     k = k * (1 + (alpha - 1) * k_a)
     bonus = (r * k * r_k).sum(-1)
 
-    rows, _, heads, size = r.shape
     if state is None:
-        state = r.new_zeros(rows if bounds is None else len(bounds) - 1, heads, size, size)
-    inputs = (r, log_decay, k, v, -kk, kk * alpha)
-    if bounds is None:
-        y, state = _scan(inputs, state.to(exact))
-    else:
-        e = bounds.tolist()
-        out = [
-            _scan([x[:, i:j] for x in inputs], state[s : s + 1].to(exact))
-            if j > i
-            else (r[:, :0], state[s : s + 1])
-            for s, (i, j) in enumerate(zip(e, e[1:]))
-        ]
-        y, state = torch.cat([o[0] for o in out], 1), torch.cat([o[1] for o in out])
-    return y.to(dtype), bonus, state
+        state = r.new_zeros(document_count(r, bounds), *r.shape[2:], r.shape[3])
+    y, state = over_documents(_scan, (r, log_decay, k, v, -kk, kk * alpha), state.to(exact), bounds)
+    return y.to(inputs.r.dtype), bonus, state
 
 
 def _scan(inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,183 @@
+"""Moves the RWKV-7 kernels' tiles between memory and tensor cores in few instructions.
+
+In a tensor-core tile a thread owns columns 2q and 2q + 1 of every 8, while a wide load hands it 8
+neighbours. The order of the key channels is free as long as every tile agrees, so the kernels
+permute them within each group of 32 until the two coincide. Key tiles then go from memory to the
+products and back without a trip through shared memory, which is a fifth fewer instructions.
+Value channels keep their order.
+
+Operands are bf16, or fp32 for fp32 inputs. Only the bf16 branches use PTX, so Triton's
+interpreter runs the rest.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def dot(x, y, total=None):
+    return tl.dot(x, y, total, input_precision="tf32x3" if x.dtype == tl.float32 else None)
+
+
+@triton.jit
+def narrow(x, DTYPE: tl.constexpr):
+    """x.to(DTYPE), two values an instruction even where the result is widened again."""
+    if tl.bfloat16 == DTYPE:
+        pack: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+        return tl.inline_asm_elementwise(pack, "=r,f,f", [x], tl.bfloat16, is_pure=False, pack=2)
+    elif tl.float16 == DTYPE:
+        return tl.inline_asm_elementwise(
+            "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", [x], tl.float16, is_pure=False, pack=2
+        )
+    else:
+        return x
+
+
+@triton.jit
+def widen(x):
+    """x.to(tl.float32), one instruction a value."""
+    if x.dtype == tl.bfloat16:
+        unpack: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        return tl.inline_asm_elementwise(unpack, "=&r,=r,r", [x], tl.float32, is_pure=True, pack=2)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def triangle(x, KEEP: tl.constexpr):
+    """Zero x except where its column is "lt", "le", "ge" or "gt" its row."""
+    token = tl.arange(0, x.shape[0])
+    row, column = token[:, None], token[None, :]
+    if x.dtype != tl.float32:
+        # Offset by 0x4000, the indices are ordinary fp16 numbers, which compare two at a time.
+        return tl.inline_asm_elementwise(
+            "{.reg .b32 keep; set." + KEEP + ".u32.f16x2 keep, $2, $3; and.b32 $0, $1, keep;}",
+            "=r,r,r,r",
+            [x, (column + 0x4000).to(tl.int16), (row + 0x4000).to(tl.int16)],
+            x.dtype,
+            is_pure=True,
+            pack=2,
+        )
+    elif KEEP == "lt" or KEEP == "le":
+        return tl.where(column < row + (KEEP == "le"), x, 0.0)
+    else:
+        return tl.where(column > row - (KEEP == "ge"), x, 0.0)
+
+
+@triton.jit
+def triangle_of_ones(like, KEEP: tl.constexpr):
+    """The matrix whose product with `like` is a running sum over its rows."""
+    C: tl.constexpr = like.shape[0]
+    ones = tl.full((C, C), 1.0, tl.float32).to(like.dtype)
+    if like.dtype != tl.float32 and like.shape[1] * 2 >= C:
+        if like.shape[1] < C:
+            like = tl.join(like, like).permute(0, 2, 1).reshape(C, C)
+        if like.shape[1] == C:
+            # The unused operand lends its layout. Triton would build `ones` in shared memory.
+            ones = tl.inline_asm_elementwise(
+                "mov.b32 $0, $1;", "=r,r,r", [ones, like], like.dtype, is_pure=True, pack=2
+            )
+    return triangle(ones, KEEP)
+
+
+@triton.jit
+def key_order(KEYS: tl.constexpr):
+    """The channel that each column of a key tile holds."""
+    column = tl.arange(0, KEYS)
+    if KEYS >= 32:
+        column = (column & ~30) | (column << 2 & 24) | (column >> 2 & 6)
+    return column
+
+
+@triton.jit
+def _swap_keys(x):
+    """Apply `key_order`, which is its own inverse, to the columns."""
+    if x.shape[1] >= 32:
+        groups = x.reshape(x.shape[0], x.shape[1] // 32, 4, 4, 2)
+        x = groups.permute(0, 1, 3, 2, 4).reshape(x.shape)
+    return x
+
+
+@triton.jit
+def locate(first, count, stride, C: tl.constexpr, WIDTH: tl.constexpr):
+    """A [C, WIDTH] tile whose rows are stride apart from element `first`, `count` of them real."""
+    return first, count, stride, tl.zeros((C, WIDTH), tl.int1)
+
+
+@triton.jit
+def _rows(x, tile):
+    first, count, stride, shape = tile
+    token = tl.arange(0, shape.shape[0])[:, None]
+    return x + first + (token * stride + tl.arange(0, shape.shape[1])[None, :]), token < count
+
+
+@triton.jit
+def _lines(x, tile):
+    """A tile of 64 tokens as lines of 32 channels, dealt to warps as the tensor cores deal them."""
+    first, count, stride, shape = tile
+    line = tl.arange(0, 2 * shape.shape[1])[:, None]
+    token = (line & 7) | (line >> 2 & 8) | (line << 1 & 48)
+    return x + first + (token * stride + line // 64 * 32 + tl.arange(0, 32)[None, :]), token < count
+
+
+@triton.jit
+def load_values(x, tile):
+    pointers, real = _rows(x, tile)
+    return tl.load(pointers, real, 0.0)
+
+
+@triton.jit
+def store_values(x, tile, values):
+    pointers, real = _rows(x, tile)
+    tl.store(pointers, values.to(x.dtype.element_ty), real)
+
+
+@triton.jit
+def load_keys(x, tile, FILLER: tl.constexpr = 0.0):
+    WIDTH: tl.constexpr = tile[3].shape[1]
+    if tile[3].shape[0] == 64 and WIDTH >= 32:
+        pointers, real = _lines(x, tile)
+        bits = tl.load(pointers, real, FILLER).reshape(WIDTH // 32, 2, 4, 8, 4, 4, 2)
+        return bits.permute(2, 1, 3, 0, 5, 4, 6).reshape(64, WIDTH)
+    else:
+        pointers, real = _rows(x, tile)
+        return _swap_keys(tl.load(pointers, real, FILLER))
+
+
+@triton.jit
+def store_keys(x, tile, keys):
+    WIDTH: tl.constexpr = keys.shape[1]
+    if keys.shape[0] == 64 and WIDTH >= 32:
+        pointers, real = _lines(x, tile)
+        bits = keys.to(x.dtype.element_ty).reshape(4, 2, 8, WIDTH // 32, 4, 4, 2)
+        tl.store(pointers, bits.permute(3, 1, 0, 2, 5, 4, 6).reshape(2 * WIDTH, 32), real)
+    else:
+        store_values(x, tile, _swap_keys(keys.to(x.dtype.element_ty)))
+
+
+@triton.jit
+def load_parameter(x, KEYS: tl.constexpr):
+    """[1, KEYS] in fp32."""
+    return _swap_keys(tl.load(x + tl.arange(0, KEYS)[None, :])).to(tl.float32)
+
+
+@triton.jit
+def square(x, index, SIDE: tl.constexpr):
+    """Pointers to a matrix of one of the kernels' own [..., SIDE, SIDE] buffers."""
+    side = tl.arange(0, SIDE)
+    return x + index.to(tl.int64) * (SIDE * SIDE) + (side[:, None] * SIDE + side[None, :])
+
+
+@triton.jit
+def load_state(x, index, N: tl.constexpr):
+    """One of the caller's [..., value, key] states, or zeros if there are none."""
+    if x is None:
+        return tl.zeros((N, N), tl.float32)
+    else:
+        return _swap_keys(tl.load(square(x, index, N)))
+
+
+@triton.jit
+def store_state(x, index, state):
+    if x is not None:
+        tl.store(square(x, index, state.shape[0]), _swap_keys(state))
