@@ -1,6 +1,7 @@
 """Run functions of tensors as CUDA graphs: one graph per function and shapes, in one pool."""
 
 import contextlib
+import functools
 import gc
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,7 +16,7 @@ Tensors = tuple[Tensor, ...]
 Function = Callable[..., Tensors]
 
 # Beyond this, shapes hardly repeat, and capturing costs more than replaying saves.
-MOST_GRAPHS = 16
+MOST_GRAPHS = 24
 
 
 class _Graph(NamedTuple):
@@ -32,7 +33,7 @@ class GraphRunner:
 
     def __init__(self, device: torch.device, enabled: bool) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if enabled and device.type == "cuda" else None
+        self._stream = _capture_stream(device) if enabled and device.type == "cuda" else None
         self._capturing = False
         self._graphs: dict[Hashable, _Graph] = {}
         self._ever_seen: set[Hashable] = set()
@@ -126,6 +127,12 @@ class GraphRunner:
         with torch.cuda.stream(self._stream), torch.autograd.set_multithreading_enabled(False):
             yield
         main.wait_stream(self._stream)
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all runners, because torch keeps a cuBLAS workspace for every stream."""
+    return torch.cuda.Stream(device)
 
 
 def _send(tensor: Tensor, device: torch.device) -> Tensor:

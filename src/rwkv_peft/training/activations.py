@@ -1,21 +1,118 @@
-"""Bytes that a forward and backward pass takes. Tests hold these counts to the real operators."""
+"""Measure what a forward and backward pass allocates, by running the real operators on no data.
 
-from typing import NamedTuple
+One block of each kind runs on the meta device, with kernel launches left out and every allocation
+counted. The other blocks are copies of those, so a pass over any model takes a moment.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from rwkv_peft.models.rwkv import RWKV
-from rwkv_peft.ops.head_loss import rows_at_once
+
+# The torch operators loop over the sequence in Python. Longer batches are scaled from this.
+_LONGEST_TORCH_PROBE = 128
 
 
-class Activations(NamedTuple):
-    """`block`: kept by one block. `recomputed`: kept by a recomputed one. `rest`: at the peak."""
+class Allocations(TorchDispatchMode):
+    """Counts the bytes of the tensors that are made while it is active and are still alive."""
 
-    block: int
-    recomputed: int
-    rest: int
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = _storages((args, kwargs))
+        for key, storage in _storages(result).items():
+            if key not in given:
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
 
 
-def activations(model: RWKV, rows: int, length: int) -> Activations:
-    shape, tokens, size = model.shape, rows * length, model.dtype.itemsize
-    block = tokens * size * (14 * shape.n_embd + shape.dim_ffn)
-    logits = min(tokens, rows_at_once(tokens, shape.vocab_size)) * shape.vocab_size * size
-    return Activations(block, tokens * size * shape.n_embd, logits)
+def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
+    storages = [leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    return {id(storage): storage for storage in storages}
+
+
+class _Pass(NamedTuple):
+    """`kept`: what each block holds until its backward. `rest`: the peak, less all of that."""
+
+    kept: Sequence[float]
+    rest: float
+
+
+@dataclass(frozen=True)
+class Activations:
+    stored: _Pass
+    recomputed: _Pass
+
+    def peak(self, recomputed_blocks: int) -> int:
+        """Bytes, when that many of the first blocks are recomputed."""
+        below = sum(self.recomputed.kept[:recomputed_blocks])
+        above = self.stored.kept[recomputed_blocks:]
+        at_the_head = sum(above) + self.stored.rest if above else 0
+        in_a_recomputation = self.recomputed.rest if recomputed_blocks else 0
+        return int(below + max(at_the_head, in_a_recomputation))
+
+
+def measure_activations(skeleton: RWKV, rows: int, length: int) -> Activations:
+    """For a batch of `[rows, length]`. `skeleton` is on the meta device, and is used up."""
+    kinds = [_kind(block) for block in skeleton.blocks]
+    samples = sorted({kinds.index(kind) for kind in kinds})
+    skeleton.blocks = nn.ModuleList(skeleton.blocks[layer] for layer in samples)
+    for parameter in skeleton.parameters():
+        if parameter.requires_grad:
+            vars(parameter)["grad_sink"] = parameter.grad = torch.empty_like(parameter)
+    probed = min(length, _LONGEST_TORCH_PROBE) if skeleton.backend == "torch" else length
+    scale, passes = length / probed, []
+    for skeleton.recomputed_blocks in (0, len(samples)):
+        kept, rest = _probe(skeleton, rows, probed)
+        by_layer = [scale * kept[samples.index(kinds.index(kind))] for kind in kinds]
+        passes.append(_Pass(by_layer, scale * rest))
+    return Activations(*passes)
+
+
+def _kind(block: nn.Module) -> list[tuple[str, bool]]:
+    return [(name, parameter.requires_grad) for name, parameter in block.named_parameters()]
+
+
+def _probe(model: RWKV, rows: int, length: int) -> _Pass:
+    tokens = torch.empty(rows, length, dtype=torch.int64, device="meta")
+    marks: list[int] = []
+    with contextlib.ExitStack() as stack:
+        if model.backend != "torch":
+            stack.enter_context(_without_launches())
+        allocations = stack.enter_context(Allocations())
+        for module in (*model.blocks, model.ln_out):
+            hook = module.register_forward_pre_hook(lambda *_: marks.append(allocations.live))
+            stack.enter_context(hook)
+        model.loss(model(tokens, carry=False)[0], tokens).loss.backward()
+    kept = [after - before for before, after in pairwise(marks)]
+    return _Pass(kept, allocations.peak - sum(kept))
+
+
+@contextlib.contextmanager
+def _without_launches() -> Iterator[None]:
+    """Makes `kernel[grid](...)` do nothing."""
+    from triton.runtime import KernelInterface
+
+    launcher = KernelInterface.__getitem__
+    KernelInterface.__getitem__ = lambda kernel, grid: lambda *args, **options: None
+    try:
+        yield
+    finally:
+        KernelInterface.__getitem__ = launcher

@@ -23,15 +23,11 @@ _SMALLEST_8BIT = 4096
 
 
 class Kind(NamedTuple):
-    """Parameters of one kind lie side by side and are updated together."""
+    """Parameters of one kind lie side by side, in the same order on all ranks."""
 
     group: Group
-    working: bool
+    multiplied: bool
     eight_bit: bool
-
-    def bytes_per_element(self, dtype: torch.dtype) -> float:
-        moments = 2 + 8 / ALIGNMENT if self.eight_bit else 8
-        return 8 + moments + self.working * dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -51,14 +47,23 @@ class Layout:
     def kind(self, name: str, parameter: Tensor) -> Kind:
         # The embedding is looked up, not multiplied, and its rare rows need exact moments.
         matrix = not is_vector(parameter) and name != "emb.weight"
-        multiplied = matrix and not name.endswith("time_state")
         return Kind(
             self.grouping.group(name, parameter),
-            working=multiplied and self.working_copies and self.dtype != torch.float32,
+            multiplied=matrix and not name.endswith("time_state"),
             eight_bit=matrix
             and self.grouping.settings.optimizer == "adamw8bit"
             and parameter.numel() >= _SMALLEST_8BIT,
         )
+
+    def has_working_copy(self, kind: Kind) -> bool:
+        return kind.multiplied and self.working_copies and self.dtype != torch.float32
+
+    def bytes_of(self, name: str, parameter: Tensor) -> int:
+        """Of a trained parameter's master, gradient, moments and working copy."""
+        kind = self.kind(name, parameter)
+        moments = 2 + 8 / ALIGNMENT if kind.eight_bit else 8
+        working = self.has_working_copy(kind) * self.dtype.itemsize
+        return int(_padded(parameter) * (8 + moments + working))
 
 
 def _padded(parameter: Tensor) -> int:
@@ -84,14 +89,14 @@ class _Segment:
         kind: Kind,
         parameters: dict[str, nn.Parameter],
         stretch: tuple[Tensor, Tensor],
-        dtype: torch.dtype,
+        layout: Layout,
     ) -> None:
         self.kind = kind
         self._parameters = parameters
         weight, grad = stretch
         moment_dtype = torch.uint8 if kind.eight_bit else torch.float32
         exp_avg, exp_avg_sq = (torch.zeros_like(weight, dtype=moment_dtype) for _ in range(2))
-        working = weight.to(dtype) if kind.working else None
+        working = weight.to(layout.dtype) if layout.has_working_copy(kind) else None
         self.buffers = AdamBuffers(weight, grad, exp_avg, exp_avg_sq, working)
         for _, parameter, start in _placed(parameters):
             parameter.grad = _view(grad, start, parameter)
@@ -120,11 +125,11 @@ class _EightBitSegment(_Segment):
         kind: Kind,
         parameters: dict[str, nn.Parameter],
         stretch: tuple[Tensor, Tensor],
-        dtype: torch.dtype,
+        layout: Layout,
     ) -> None:
         from bitsandbytes.functional import create_dynamic_map
 
-        super().__init__(kind, parameters, stretch, dtype)
+        super().__init__(kind, parameters, stretch, layout)
         weight = self.buffers.weight
         self._codes = [create_dynamic_map(signed).to(weight.device) for signed in (True, False)]
         self._ranges = [weight.new_zeros(len(weight) // ALIGNMENT) for _ in range(2)]
@@ -185,7 +190,7 @@ class Cohort:
             end = start + sum(map(_padded, members.values()))
             stretch = self.weight[start:end], self.grad[start:end]
             segment = _EightBitSegment if kind.eight_bit else _Segment
-            self._segments.append(segment(kind, members, stretch, layout.dtype))
+            self._segments.append(segment(kind, members, stretch, layout))
             start = end
 
     def update(self, verdict: Verdict, lr: float, weight_decay: float, backend: Backend) -> None:

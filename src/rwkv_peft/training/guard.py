@@ -57,7 +57,7 @@ class LossScale:
         """Returns whether the step only overflowed, so that a lower scale may be the cure."""
         if not self._enabled:
             return torch.zeros_like(verdict.finite)
-        overflowed = ~verdict.finite & totals.loss.isfinite() & (self.value > 1)
+        overflowed: Tensor = ~verdict.finite & totals.loss.isfinite() & (self.value > 1)
         self._good_steps.copy_((self._good_steps + verdict.apply) * verdict.finite)
         grow = self._good_steps >= _STEPS_TO_DOUBLE
         self._good_steps.mul_(~grow)

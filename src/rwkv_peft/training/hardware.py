@@ -68,7 +68,7 @@ def choose_hardware(settings: TrainSettings, shape: ModelShape) -> Hardware:
         _check_gpu_count(devices)
     precision = choose_precision(flags.precision, device_type)
     if imagined:
-        backend: Backend = "torch" if flags.op == "torch" else "triton"
+        backend: Backend = "triton" if flags.op != "torch" and find_spec("triton") else "torch"
     else:
         device = torch.device(device_type)
         backend = choose_backend(flags.op, device, DTYPES[precision], shape.major, shape.head_size)
@@ -108,10 +108,10 @@ def external_layout() -> tuple[str, int, int] | None:
         return "torchrun", devices, int(os.environ["WORLD_SIZE"]) // devices
     if _started_by_srun():
         tasks, nodes = (int(os.environ[f"SLURM_STEP_NUM_{what}"]) for what in ("TASKS", "NODES"))
-        if tasks % nodes:
+        if os.environ.get("SLURM_NTASKS_PER_NODE") != f"{tasks / nodes:g}":
             raise UserError(
-                f"srun started {tasks} tasks on {nodes} machines. "
-                "Give each machine the same number with --ntasks-per-node."
+                f"srun started {tasks} tasks on {nodes} machines, without a fixed number on each. "
+                "Give it --ntasks-per-node, one task for each GPU, in place of --ntasks."
             )
         return "srun", tasks // nodes, nodes
     return None
@@ -174,10 +174,7 @@ def _check_deepspeed(hardware: Hardware, settings: TrainSettings) -> None:
             f"{name} shards fp32 moments, and --optimizer {settings.optimizer.optimizer} has "
             "8-bit ones. Leave out one of the two."
         )
-    if hardware.zero_stage == 3 and settings.method.quant not in (None, "none"):
-        raise UserError(
-            f"{name} cannot shard a quantized base. Use stage 2 or --strategy ddp, "
-            "or leave out --quant."
-        )
+    if hardware.zero_stage == 3 and settings.method.quant == "fp8":
+        raise UserError(f"{name} cannot shard fp8 weights. Use --quant int8, which is as small.")
     if not settings.run.dry_run and find_spec("deepspeed") is None:
-        raise UserError(f"{name} needs DeepSpeed. Run: pip install 'rwkv-peft[deepspeed]'")
+        raise UserError(f"{name} needs DeepSpeed. Run: pip install deepspeed")

@@ -1,41 +1,261 @@
 """Predict a run's GPU memory without a GPU, and choose how many blocks to recompute."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.plan import ModelPlan
+from rwkv_peft.models.rwkv import RWKV
+from rwkv_peft.training import long_context
+from rwkv_peft.training.activations import Activations, measure_activations
+from rwkv_peft.training.flat import Layout
 from rwkv_peft.training.hardware import Hardware
 
-_log = logging.getLogger(__name__)
-
 GIB = 2**30
-# What the CUDA context takes beside torch's allocator.
-CONTEXT_BYTES = GIB // 2
+# The CUDA context, which is outside torch's allocator and outside every figure here.
+_CONTEXT_BYTES = GIB // 2
+# cuBLAS's workspaces and the allocator's partly filled pages.
+_FIXED_BYTES = GIB // 10
+# Freed blocks do not always fit the next tensor.
+_FRAGMENTATION = 1.05
+# How far off a prediction may be. Within it a run is tried, and half of it is kept spare.
+_ERROR = 0.1
+# The inputs, outputs and temporaries of the graphs that pass a state and its gradient along.
+_STATES_IN_FLIGHT = 10
 
 
 def usable_memory(card_bytes: float) -> float:
     """The part of a card that torch's allocator can have."""
-    return card_bytes - CONTEXT_BYTES
+    return card_bytes - _CONTEXT_BYTES
+
+
+class Usage(NamedTuple):
+    """Bytes on one card. `trained` counts masters, gradients, moments and working copies."""
+
+    frozen: int
+    trained: int
+    work: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A run, as far as its memory goes. `batch` is the largest `(rows, length)`."""
+
+    model: ModelPlan
+    settings: TrainSettings
+    hardware: Hardware
+    batch: tuple[int, int]
+
+    def _skeleton(self) -> RWKV:
+        """With LISA's worst draw: the last layers, which are the last to be recomputed."""
+        lisa, layers = self.model.lisa, self.model.shape.n_layer
+        layout = self.model.layout_for(range(layers - lisa.layers, layers) if lisa else ())
+        return layout.skeleton(self.hardware.dtype, self.hardware.backend)
+
+    @cached_property
+    def _whole(self) -> RWKV:
+        return self._skeleton()
+
+    @cached_property
+    def _activations(self) -> Activations:
+        rows, length = self.batch
+        if self.settings.hardware.long_context:
+            length = long_context.chunk_length(self.settings)
+        return measure_activations(self._skeleton(), rows, length)
+
+    @cached_property
+    def frozen_bytes(self) -> int:
+        frozen = [p for p in self._whole.parameters() if not p.requires_grad]
+        return sum(tensor.nbytes for tensor in (*frozen, *self._whole.buffers()))
+
+    @cached_property
+    def master_bytes(self) -> int:
+        return sum(p.nbytes for p in self._whole.parameters() if p.requires_grad)
+
+    def usage(self, recomputed_blocks: int) -> Usage:
+        work = self._activations.peak(recomputed_blocks) + self._state_bytes()
+        work = int(work * _FRAGMENTATION) + _FIXED_BYTES
+        if self.hardware.zero_stage:
+            return self._zero_usage(work)
+        layout = Layout.of(self._whole, self.settings, recomputed_blocks)
+        trained = (item for item in self._whole.named_parameters() if item[1].requires_grad)
+        return Usage(self.frozen_bytes, sum(layout.bytes_of(*item) for item in trained), work)
+
+    def _state_bytes(self) -> int:
+        if not self.settings.hardware.long_context:
+            return 0
+        shape = self.model.shape
+        kept = min(
+            long_context.boundary_bytes(shape, self.settings), long_context.DEVICE_STATE_BYTES
+        )
+        return kept + _STATES_IN_FLIGHT * long_context.state_bytes(shape, self.batch[0])
+
+    def _zero_usage(self, work: int) -> Usage:
+        stage, ranks, masters = (
+            self.hardware.zero_stage,
+            self.hardware.world_size,
+            self.master_bytes,
+        )
+        # Each rank's share of a second copy of the weights, of the gradient and of both moments.
+        shares = 0 if self.hardware.offload else 4 * masters // ranks
+        largest = max(p.nbytes for p in self._whole.parameters())
+        work += 2 * min(self.settings.hardware.ds_bucket_mb * 10**6, masters) + min(
+            largest, masters
+        )
+        if stage < 3:
+            return Usage(self.frozen_bytes, shares + masters * (2 if stage == 1 else 1), work)
+        work += largest + 2 * sum(p.nbytes for p in self._whole.blocks[0].parameters())
+        if self.hardware.offload:
+            return Usage(0, 0, work)
+        return Usage(self.frozen_bytes // ranks, shares + masters // ranks, work)
+
+    def least(self) -> int:
+        return sum(self.usage(self.model.shape.n_layer))
+
+    def savings(self) -> Iterator[tuple[dict[str, object], "Workload"]]:
+        """Ever smaller variants with the flags that make each, the least intrusive first."""
+        smaller, flags = self, dict[str, object]()
+        for change in (_smaller_batches, _chunks, _eight_bit_moments, _quantized):
+            start = smaller
+            for more, smaller in change(start):
+                yield (flags := flags | more), smaller
+
+
+_Variants = Iterator[tuple[dict[str, object], Workload]]
+
+
+def _smaller_batches(load: Workload) -> _Variants:
+    """Accumulation keeps the update the same."""
+    run, (rows, length) = load.settings.run, load.batch
+    for size in range(run.micro_bsz // 2, 0, -1):
+        if run.micro_bsz % size == 0:
+            parts = run.micro_bsz // size
+            packed = 1, max(length // parts, min(length, load.settings.data.ctx_len))
+            settings = replace(load.settings, run=replace(run, micro_bsz=size))
+            flags: dict[str, object] = {
+                "micro_bsz": size,
+                "accumulate_grad_batches": run.accumulate_grad_batches * parts,
+            }
+            if run.epoch_steps:
+                flags["epoch_steps"] = run.epoch_steps * parts
+            batch = packed if rows == 1 else (size, length)
+            yield flags, replace(load, settings=settings, batch=batch)
+
+
+def _chunks(load: Workload) -> _Variants:
+    flags = load.settings.hardware
+    longest = flags.chunk_ctx if flags.long_context else load.batch[1]
+    for chunk in (2048, 512):
+        if chunk < longest // 2:
+            chunked = replace(flags, long_context=True, chunk_ctx=chunk)
+            changed = replace(load, settings=replace(load.settings, hardware=chunked))
+            yield {"long_context": 1, "chunk_ctx": chunk}, changed
+
+
+def _eight_bit_moments(load: Workload) -> _Variants:
+    optimizer = load.settings.optimizer
+    worth_it = load.settings.method.trains_weights and optimizer.optimizer == "adamw"
+    if worth_it and not load.hardware.zero_stage:
+        settings = replace(load.settings, optimizer=replace(optimizer, optimizer="adamw8bit"))
+        yield {"optimizer": "adamw8bit"}, replace(load, settings=settings)
+
+
+def _quantized(load: Workload) -> _Variants:
+    plan = load.model
+    # An adapter that is being continued belongs to the base format that it was trained on.
+    if not plan.settings.trains_weights and plan.base and not plan.loaded:
+        for quant in {"none": ("int8", "nf4"), "int8": ("nf4",)}.get(plan.layout.quant, ()):
+            quantized = replace(plan, layout=replace(plan.layout, quant=quant))
+            yield {"quant": quant}, replace(load, model=quantized)
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """`usage` is None on the CPU. `available` is None when there is no card to plan for."""
+
+    workload: Workload
     recomputed_blocks: int
-    total: int
-    description: str
+    usage: Usage | None = None
+    available: float | None = None
+
+    @property
+    def total(self) -> int:
+        """What `torch.cuda.max_memory_reserved` should come to."""
+        return sum(self.usage or ())
+
+    @property
+    def loads_on_host(self) -> bool:
+        """ZeRO 3 can train a model that no one card holds."""
+        whole = self.workload.frozen_bytes + self.workload.master_bytes
+        too_big = self.available is not None and whole > (1 - _ERROR) * self.available
+        return self.workload.hardware.zero_stage == 3 and too_big
+
+    @property
+    def description(self) -> str:
+        layers = self.workload.model.shape.n_layer
+        recomputing = f"recomputing {self.recomputed_blocks} of {layers} blocks"
+        if self.usage is None:
+            return recomputing if self.recomputed_blocks else "keeping all activations"
+        room = "" if self.available is None else f" of {self.available / GIB:.1f} free"
+        parts = ", ".join(f"{size / GIB:.1f} {name}" for name, size in self.usage._asdict().items())
+        if not self.recomputed_blocks:
+            recomputing = f"{self.workload.least() / GIB:.1f} with --grad_cp 1"
+        return f"{self.total / GIB:.1f} GiB predicted{room} ({parts}); {recomputing}"
+
+    def advice(self, limit: float) -> str:
+        """The flags that would bring the run within `limit` bytes."""
+        load = self.workload
+        recompute: dict[str, object] = (
+            {} if load.settings.hardware.grad_cp == "1" else {"grad_cp": 1}
+        )
+        for flags, smaller in chain([({}, load)], load.savings()):
+            if _fits(smaller.least(), limit):
+                words = " ".join(f"--{name} {value}" for name, value in (recompute | flags).items())
+                return f"With {words} it should take {smaller.least() / GIB:.1f} GiB."
+        if load.settings.method.trains_weights:
+            return "Train an adapter (--lora), or try --strategy deepspeed_stage_3_offload."
+        return "Use a smaller model or --lora_r, or try --strategy deepspeed_stage_3_offload."
+
+
+def _fits(predicted: int, limit: float) -> bool:
+    return predicted * (1 + _ERROR / 2) <= limit
 
 
 def plan_memory(
     plan: ModelPlan, settings: TrainSettings, hardware: Hardware, largest_batch: tuple[int, int]
 ) -> MemoryPlan:
-    recomputed = plan.shape.n_layer if settings.hardware.grad_cp == "1" else 0
-    return MemoryPlan(recomputed, 0, "not predicted yet")
+    """Recompute as few blocks as fit. Refuses a run that clearly cannot fit."""
+    load, layers = Workload(plan, settings, hardware, largest_batch), plan.shape.n_layer
+    choices = {"0": [0], "1": [layers], "auto": range(layers + 1)}[settings.hardware.grad_cp]
+    if hardware.device_type == "cpu":
+        return MemoryPlan(load, choices[0])
+    available = _available(settings)
+    fitting = (n for n in choices if available is None or _fits(sum(load.usage(n)), available))
+    recomputed = next(fitting, choices[-1])
+    memory = MemoryPlan(load, recomputed, load.usage(recomputed), available)
+    if available is not None and memory.total * (1 - _ERROR) > available:
+        raise UserError(
+            f"This run needs about {memory.total / GIB:.1f} GiB of GPU memory, and "
+            f"{available / GIB:.1f} GiB are free. {memory.advice(available)}"
+        )
+    return memory
+
+
+def _available(settings: TrainSettings) -> float | None:
+    """A dry run with --gpu_memory plans for that card, even a larger one than is here."""
+    limits = []
+    if settings.hardware.gpu_memory is not None:
+        limits.append(usable_memory(settings.hardware.gpu_memory * GIB))
+    if torch.cuda.is_available() and not (limits and settings.run.dry_run):
+        limits.append(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
+    return min(limits, default=None)
 
 
 @contextmanager
@@ -43,4 +263,11 @@ def explain_out_of_memory(memory: MemoryPlan) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise UserError("The GPU ran out of memory. Use --grad_cp 1.") from error
+        if memory.available is None:
+            raise
+        # The prediction was too low, or another program has come since: ask for clearly less.
+        limit = min(memory.available, memory.total * (1 - _ERROR))
+        raise UserError(
+            f"The GPU ran out of memory; {memory.total / GIB:.1f} GiB were predicted. "
+            f"Close other programs that use it, or ask for less. {memory.advice(limit)}"
+        ) from error

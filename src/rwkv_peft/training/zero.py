@@ -5,17 +5,21 @@ loss scaling and AdamW stay ours, so every strategy computes the same update and
 """
 
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
 import torch
 from deepspeed import utils as fragments
-from lightning.fabric.strategies import DDPStrategy, DeepSpeedStrategy
+from lightning.fabric.strategies.ddp import DDPStrategy
+from lightning.fabric.strategies.deepspeed import DeepSpeedStrategy
 from torch import Tensor, nn
 
 from rwkv_peft.data.corpus import IGNORE
+from rwkv_peft.models.block import Block
+from rwkv_peft.models.rwkv import RWKV
 from rwkv_peft.ops.adamw import AdamBuffers, adamw_
 from rwkv_peft.training.groups import Group, Grouping
 from rwkv_peft.training.guard import Totals, Verdict
@@ -42,8 +46,13 @@ def zero_strategy(hardware: Hardware) -> DeepSpeedStrategy:
         deepspeed.accelerator.set_accelerator(
             deepspeed.accelerator.cpu_accelerator.CPU_Accelerator()
         )
+    warnings.filterwarnings("ignore", ".*is deprecated", FutureWarning, r"torch\.distributed\.")
     # Otherwise it would probe for compilers, and build an operator for CPU ranks.
     deepspeed.ops.__compatible_ops__ = {}
+    return _AnyDeviceStrategy(config=zero_config(hardware), logging_level=logging.ERROR)
+
+
+def zero_config(hardware: Hardware) -> dict[str, Any]:
     bucket = hardware.settings.ds_bucket_mb * 10**6 // 4
     zero: dict[str, Any] = {
         "stage": hardware.zero_stage,
@@ -59,14 +68,14 @@ def zero_strategy(hardware: Hardware) -> DeepSpeedStrategy:
         zero |= {"stage3_prefetch_bucket_size": bucket}
         if hardware.offload:
             zero["offload_param"] = {"device": "cpu"}
-    config = {
+    return {
+        "train_micro_batch_size_per_gpu": 1,
         "zero_optimization": zero,
         "managed_gradient_accumulation": False,
         "gradient_clipping": 0.0,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
-    return _AnyDeviceStrategy(config=config, logging_level=logging.ERROR)
 
 
 class _ShardOptimizer(torch.optim.Optimizer):
@@ -78,15 +87,32 @@ class _ShardOptimizer(torch.optim.Optimizer):
         super().__init__(groups, {"lr": 0.0})
         self._update = update
 
-    def step(self, closure: Any = None) -> Any:
+    def make_moments(self) -> None:
         for group in self.param_groups:
             for shard in group["params"]:
-                state = self.state[shard]
                 for moment in _MOMENTS:
-                    if moment not in state:
-                        state[moment] = torch.zeros_like(shard)
-                moments = (state[moment] for moment in _MOMENTS)
+                    if moment not in self.state[shard]:
+                        self.state[shard][moment] = torch.zeros_like(shard)
+
+    def step(self, closure: Any = None) -> Any:
+        self.make_moments()
+        for group in self.param_groups:
+            for shard in group["params"]:
+                moments = (self.state[shard][moment] for moment in _MOMENTS)
                 self._update(AdamBuffers(shard.detach(), shard.grad, *moments), group["group"])
+
+
+def _shard_weights(model: RWKV, strategy: DeepSpeedStrategy, placement: Placement) -> None:
+    """One tensor at a time, so that a model loaded on the host never is on one card whole."""
+    # Operators read the parameters of a block's children without calling them.
+    fragments.set_z3_leaf_modules(model, [Block])
+    # DeepSpeed takes the gradient of a block's input as the sign that its backward is over.
+    model.emb.register_forward_hook(lambda _, __, output: output.requires_grad_())
+    keep_on = "cpu" if placement.hardware.offload else None
+    deepspeed.zero.Init(module=model, config_dict_or_path=strategy.config, remote_device=keep_on)
+    for layer in model.linears().values():
+        if layer.scales is not None:
+            layer.scales = layer.scales.to(placement.device)
 
 
 class ZeroAdamW:
@@ -97,25 +123,19 @@ class ZeroAdamW:
         self._placement = placement
         self._trained = {n: p for n, p in module.model.named_parameters() if p.requires_grad}
         self._steps = torch.zeros(1, dtype=torch.int64, device=placement.device)
-        self._outside_blocks: list[nn.Parameter] = []
-        if placement.hardware.zero_stage == 3:
-            self._gather_by_block(module)
-        optimizer = _ShardOptimizer(grouping.parameter_groups(module.model), self._update_shard)
-        # Not `fabric.setup`: its precision plugin would cast the whole model to one dtype.
+        self._head = module.model.head
         strategy = placement.fabric.strategy
+        assert isinstance(strategy, DeepSpeedStrategy)
+        # Groups depend on shapes, which sharding takes away.
+        optimizer = _ShardOptimizer(grouping.parameter_groups(module.model), self._update_shard)
+        if placement.hardware.zero_stage == 3:
+            _shard_weights(module.model, strategy, placement)
+        # Not `fabric.setup`: its precision plugin would cast the whole model to one dtype.
         self._engine: Any = strategy.setup_module_and_optimizers(module, [optimizer])[0]
         self.module: nn.Module = self._engine
+        # Stages 1 and 2 look for every group's moments once, after the first group's first step.
+        optimizer.make_moments()
         self._idle_step()
-
-    def _gather_by_block(self, module: RWKVModule) -> None:
-        """Operators read the parameters of a block's children without calling them."""
-        model = module.model
-        fragments.set_z3_leaf_modules(model, [type(model.blocks[0])])
-        self._outside_blocks = [
-            parameter
-            for name, parameter in model.named_parameters()
-            if not name.startswith("blocks.") or ".ln0." in name
-        ]
 
     def _idle_step(self) -> None:
         """Changes no value, but makes the moments and copies the masters into the model."""
@@ -185,7 +205,15 @@ class ZeroAdamW:
                 )
         self._idle_step()
 
-    def evaluating(self) -> AbstractContextManager[object]:
-        gathered: AbstractContextManager[object]
-        gathered = deepspeed.zero.GatheredParameters(self._outside_blocks)
-        return gathered
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """`RWKV.logits` reads the head without calling it, so it must stay gathered."""
+        if self._placement.hardware.zero_stage < 3:
+            yield
+            return
+        weight: Any = self._head.weight
+        with (
+            deepspeed.zero.GatheredParameters(weight),
+            self._head.register_forward_hook(lambda *_: weight.all_gather()),
+        ):
+            yield
