@@ -204,7 +204,7 @@ def wkv4_gradient_kernel(
     state, d_state = _load_sum(states, slot, channel, D), _load_sum(d_states, slot, channel, D)
     walked: tl.tuple = ()
     for t in tl.static_range(C):
-        token = _load_token(activations, at + t * D, (channel < D) & (t < count))
+        token = _load_token(activations, at + t * D, channel < tl.where(t < count, D, 0))
         walked += ((state, token),)
         state = _merge(state, log_decay, (token[1], 1.0, token[0]))
     d_decay, d_first = _empty(channel)[:2]
