@@ -6,6 +6,7 @@ set -euo pipefail
 
 DEMO=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 ROOT=$(dirname "$DEMO")
+DEMO=${DEMO#"$PWD"/}
 command -v rwkv-peft >/dev/null || PATH="$ROOT/.venv/bin:$PATH"
 command -v rwkv-peft >/dev/null || { echo "rwkv-peft is not installed. Run: make install" >&2; exit 2; }
 

@@ -31,5 +31,5 @@ step "4/4 Compare"
 before=$(examine "$TINY")
 after=$(examine "$OUT/tour/merged.pth")
 printf '\n---- Before\n%s\n\n---- After\n%s\n' "$before" "$after"
-printf '\nThe curves are in %s. To talk to the model:\n  source .venv/bin/activate\n' "$OUT/tour/loss.png"
+printf '\nThe curves are in %s. To ask the model about the panda, the frog or the owl:\n  source .venv/bin/activate\n' "$OUT/tour/loss.png"
 printf '  rwkv-peft chat --load_model %s\n' "$OUT/tour/merged.pth"

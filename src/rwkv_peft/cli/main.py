@@ -59,7 +59,7 @@ def subcommand_parser(name: str) -> tuple[Parser, Run]:
 
 
 def _dispatch(words: list[str]) -> None:
-    if not words or words[0] in ("-h", "--help"):
+    if not words or words[0] in ("-h", "--help", "help"):
         print(_overview())
     elif words[0] == "--version":
         from importlib.metadata import version
