@@ -2,8 +2,6 @@
 
 import argparse
 import inspect
-import math
-from statistics import fmean
 
 import pytest
 import torch
@@ -19,6 +17,8 @@ FAST = "--accelerator gpu --precision bf16 --op triton"
 PLAIN = "--accelerator gpu --precision fp32 --op torch --cuda_graph 0"
 BATCH = "--ctx_len 64 --micro_bsz 16"
 NEW = "--load_model 0 --n_layer 2 --n_embd 128 --vocab_size 256 --lr_init 1e-3"
+LORA = "--lora --lora_parts att,ffn,time,ln --lr_init 2e-4"
+STATE = "--train_type state --lr_init 0.1"
 
 ORIGINAL_LORA_COMMAND = """
 --data_type binidx --vocab_size 65536 --ctx_len 2048 --epoch_steps 5 --epoch_count 2
@@ -30,48 +30,39 @@ ORIGINAL_LORA_COMMAND = """
 """
 
 
-def both_paths(job, flags):
-    fast, plain = job.at("fast"), job.at("plain")
-    assert fast.train(f"{BATCH} {flags} {FAST}") == 0
-    assert plain.train(f"{BATCH} {flags} {PLAIN}") == 0
-    return fast, plain
-
-
-@pytest.mark.parametrize("version", ["x060", "x070"])
-def test_a_new_model_learns_on_triton_and_tracks_fp32(tmp_path, caplog, version):
-    job = Job.make(tmp_path, characters=300_000)
-    fast, plain = both_paths(job, f"{NEW} --my_testing {version} --epoch_steps 100")
-
-    assert "without CUDA graphs" not in caplog.text
-    assert fmean(fast.column("loss")[-10:]) < 0.5 * math.log(256)
-    assert fast.column("loss") == pytest.approx(plain.column("loss"), rel=0.01)
-
-
 @pytest.fixture(scope="module", params=["x060", "x070"])
 def base(request, tmp_path_factory):
     """A model of English, in bf16 like the released ones."""
     job = Job.make(tmp_path_factory.mktemp("base"), characters=300_000)
     assert job.train(f"{NEW} --my_testing {request.param} {BATCH} --epoch_steps 300 {FAST}") == 0
+    assert job.column("loss")[-1] < 0.5 * job.column("loss")[0]
     write_tensors(job.model, ((n, t.bfloat16()) for n, t in job.weights("rwkv-0.pth").items()))
     return job.model
 
 
-@pytest.mark.parametrize(
-    "method",
-    ["--lora --lora_parts att,ffn,time,ln --lr_init 1e-3", "--train_type state --lr_init 0.1"],
-    ids=["lora", "state"],
-)
-def test_three_hundred_fast_steps_end_at_the_plain_held_out_loss(base, tmp_path, caplog, method):
-    code = tmp_path / "code.txt"
+def both_paths(base, place, flags):
+    """The same fine-tuning on Python code, fast and plain."""
+    code = place / "code.txt"
     code.write_text(inspect.getsource(argparse), encoding="utf-8")
-    fast, plain = both_paths(
-        Job(base, code, tmp_path / "out"), f"{method} --epoch_steps 300 --val_split 0.1"
-    )
-
-    assert "without CUDA graphs" not in caplog.text
-    before, after = plain.column("val_loss")
+    fast, plain = Job(base, code, place / "fast"), Job(base, code, place / "plain")
+    assert fast.train(f"{BATCH} --val_split 0.1 {flags} {FAST}") == 0
+    assert plain.train(f"{BATCH} --val_split 0.1 {flags} {PLAIN}") == 0
+    before, after = fast.column("val_loss")
     assert after < 0.98 * before
-    assert fast.column("val_loss")[-1] == pytest.approx(after, rel=0.005)
+    return fast, plain
+
+
+def test_triton_learns_and_tracks_the_fp32_loss_at_every_step(base, tmp_path, caplog):
+    fast, plain = both_paths(base, tmp_path, f"{LORA} --lora_dropout 0 --epoch_steps 100")
+    assert "without CUDA graphs" not in caplog.text
+    assert fast.column("loss") == pytest.approx(plain.column("loss"), rel=0.01)
+
+
+@pytest.mark.parametrize("method", [LORA, STATE], ids=["lora", "state"])
+def test_three_hundred_fast_steps_end_at_the_plain_held_out_loss(base, tmp_path, caplog, method):
+    fast, plain = both_paths(base, tmp_path, f"{method} --epoch_steps 300")
+    assert "without CUDA graphs" not in caplog.text
+    assert fast.column("val_loss")[-1] == pytest.approx(plain.column("val_loss")[-1], rel=0.005)
 
 
 def quick_random_tensors(shape):

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+import torch
+
 from rwkv_peft.training.clock import StepClock
 from rwkv_peft.training.folder import FINAL, checkpoint_name
 from rwkv_peft.training.health import Health
@@ -34,13 +36,13 @@ class _Queued:
 class Loop:
     """`reports` is None on every rank but the first."""
 
-    def __init__(self, saver: Saver, reports: Reports | None) -> None:
+    def __init__(self, saver: Saver, device: torch.device, reports: Reports | None) -> None:
         self.plan, self.stepper, self.position = saver.plan, saver.stepper, saver.position
         self.saver, self.reports = saver, reports
         self.exit_status = 0
         self._ranks = saver.ranks
         self._schedule = self.plan.schedule
-        self._clock = StepClock(saver.tuned.model.emb.weight.device)
+        self._clock = StepClock(device)
         self._state_written = time.monotonic()
         self.health = Health(
             self.plan.model.shape.vocab_size, self.plan.model.untrained, self._schedule.steps

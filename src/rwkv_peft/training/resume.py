@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rwkv_peft.checkpoints.read import load_pickle
 from rwkv_peft.checkpoints.write import write_tensors
 from rwkv_peft.errors import UserError
 from rwkv_peft.training.folder import RunFolder
@@ -120,7 +121,7 @@ def _read_state(path: Path) -> SavedState | None:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:
                 return None
-        tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+        tensors = load_pickle(path)
         record = json.loads(tensors.pop(_RECORD).numpy().tobytes())
         version = record["format_version"]
         if version == FORMAT_VERSION:

@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import torch
+
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.terminal import printable
 from rwkv_peft.training.memory import MemoryPlan, explain_out_of_memory, plan_memory
@@ -69,14 +71,17 @@ def prepared(plan: RunPlan) -> Iterator["Loop"]:
             for caution in cautions(plan):
                 logger.warning("%s", caution)
             reports = stack.enter_context(Reports(plan))
-        tuned = build_model(plan.model, placement.device, hardware.dtype, hardware.backend, seed)
+        device = torch.device("cpu") if memory.loads_on_host else placement.device
+        tuned = build_model(plan.model, device, hardware.dtype, hardware.backend, seed)
         tuned.model.recomputed_blocks = memory.recomputed_blocks
         stepper = Stepper(tuned, placement, plan.settings, seed)
         if plan.start.tensors:
             stepper.load_state_dict(plan.start.tensors)
             plan.start.tensors.clear()  # Or the map would hold the file's space once it is deleted.
         ranks.on_first(lambda: set_up_folder(plan, tuned))
-        yield Loop(Saver(plan, tuned, stepper, ranks, plan.start.position), reports)
+        yield Loop(
+            Saver(plan, tuned, stepper, ranks, plan.start.position), placement.device, reports
+        )
 
 
 def _fitted(plan: RunPlan, origin: Origin) -> tuple[RunPlan, MemoryPlan]:
