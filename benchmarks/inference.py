@@ -30,6 +30,7 @@ from rwkv_peft.config.method import AdapterSettings
 from rwkv_peft.data.batch import Batch
 from rwkv_peft.inference.decoder import decoding
 from rwkv_peft.inference.evaluate import evaluate
+from rwkv_peft.inference.loading import lay_out_for_decoding
 from rwkv_peft.methods.load import load_for_inference
 from rwkv_peft.models.shape import ModelShape
 from rwkv_peft.ops.backend import choose_backend
@@ -64,10 +65,13 @@ def document(length: int) -> Tensor:
 
 def our_jobs(base: ModelFile) -> Jobs:
     backend = choose_backend("auto", DEVICE, DTYPE, base.shape.major, base.shape.head_size)
-    model = load_for_inference(base, AdapterSettings(), DEVICE, DTYPE, backend)
+    model, writer = (
+        load_for_inference(base, AdapterSettings(), DEVICE, DTYPE, backend) for _ in range(2)
+    )
+    lay_out_for_decoding(writer)
 
     def write(count: int) -> list[int]:
-        with decoding(model, SAMPLING) as decoder:
+        with decoding(writer, SAMPLING) as decoder:
             return list(itertools.islice(decoder.tokens(PROMPT), count))
 
     def score(length: int) -> float:
