@@ -101,9 +101,10 @@ def advised_flags(message):
     ("flags", "needed"),
     [
         (LORA_64 | {"gpu_memory": 12, "grad_cp": "0"}, {"grad_cp"}),
-        (LORA_64 | {"gpu_memory": 4}, {"micro_bsz", "accumulate_grad_batches", "quant"}),
+        (LORA_64 | {"gpu_memory": 4}, {"quant"}),
+        (LORA_64 | {"gpu_memory": 7, "micro_bsz": 32}, {"micro_bsz", "accumulate_grad_batches"}),
         (LORA_64 | {"gpu_memory": 8, "micro_bsz": 1, "ctx_len": 2**17}, {"chunk_ctx"}),
-        ({"gpu_memory": 22}, {"optimizer"}),
+        ({"gpu_memory": 24}, {"optimizer"}),
     ],
 )
 def test_a_run_that_cannot_fit_is_refused_with_flags_that_do(planned, flags, needed):

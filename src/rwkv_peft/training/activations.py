@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from rwkv_peft.models.rwkv import RWKV
 
-# The torch operators loop over the sequence in Python. Longer batches are scaled from this.
+# The torch operators loop over the sequence in Python. Longer rows are scaled from this.
 _LONGEST_TORCH_PROBE = 128
 
 
@@ -79,10 +80,12 @@ def measure_activations(skeleton: RWKV, rows: int, length: int) -> Activations:
             vars(parameter)["grad_sink"] = parameter.grad = torch.empty_like(parameter)
     probed = min(length, _LONGEST_TORCH_PROBE) if skeleton.backend == "torch" else length
     scale, passes = length / probed, []
-    for skeleton.recomputed_blocks in (0, len(samples)):
-        kept, rest = _probe(skeleton, rows, probed)
-        by_layer = [scale * kept[samples.index(kinds.index(kind))] for kind in kinds]
-        passes.append(_Pass(by_layer, scale * rest))
+    with contextlib.nullcontext() if skeleton.backend == "torch" else _without_launches():
+        head = _probe_head(skeleton, rows, length)
+        for skeleton.recomputed_blocks in (0, len(samples)):
+            kept, rest = _probe_blocks(skeleton, rows, probed)
+            by_layer = [scale * kept[samples.index(kinds.index(kind))] for kind in kinds]
+            passes.append(_Pass(by_layer, max(scale * rest, head)))
     return Activations(*passes)
 
 
@@ -90,29 +93,31 @@ def _kind(block: nn.Module) -> list[tuple[str, bool]]:
     return [(name, parameter.requires_grad) for name, parameter in block.named_parameters()]
 
 
-def _probe(model: RWKV, rows: int, length: int) -> _Pass:
+def _probe_blocks(model: RWKV, rows: int, length: int) -> _Pass:
     tokens = torch.empty(rows, length, dtype=torch.int64, device="meta")
     marks: list[int] = []
-    with contextlib.ExitStack() as stack:
-        if model.backend != "torch":
-            stack.enter_context(_without_launches())
-        allocations = stack.enter_context(Allocations())
+    with contextlib.ExitStack() as hooks, Allocations() as allocations:
         for module in (*model.blocks, model.ln_out):
             hook = module.register_forward_pre_hook(lambda *_: marks.append(allocations.live))
-            stack.enter_context(hook)
-        model.loss(model(tokens, carry=False)[0], tokens).loss.backward()
+            hooks.enter_context(hook)
+        model(tokens, carry=False)[0].sum().backward()
     kept = [after - before for before, after in pairwise(marks)]
     return _Pass(kept, allocations.peak - sum(kept))
 
 
+def _probe_head(model: RWKV, rows: int, length: int) -> int:
+    targets = torch.empty(rows, length, dtype=torch.int64, device="meta")
+    with Allocations() as allocations:
+        x = targets.new_empty(rows, length, model.shape.n_embd, dtype=model.dtype)
+        model.loss(model.ln_out(x.requires_grad_()), targets).loss.backward()
+    return allocations.peak
+
+
 @contextlib.contextmanager
 def _without_launches() -> Iterator[None]:
-    """Makes `kernel[grid](...)` do nothing."""
-    from triton.runtime import KernelInterface
-
-    launcher = KernelInterface.__getitem__
-    KernelInterface.__getitem__ = lambda kernel, grid: lambda *args, **options: None
-    try:
+    """`kernel[grid](...)` does nothing, and launchers that ask are told of some card."""
+    with (
+        patch("triton.runtime.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None),
+        patch("torch.cuda.get_device_capability", lambda *_: (8, 9)),
+    ):
         yield
-    finally:
-        KernelInterface.__getitem__ = launcher

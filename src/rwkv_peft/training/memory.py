@@ -1,11 +1,10 @@
 """Predict a run's GPU memory without a GPU, and choose how many blocks to recompute."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,6 +51,7 @@ class Workload:
     settings: TrainSettings
     hardware: Hardware
     batch: tuple[int, int]
+    changes: Mapping[str, object] = field(default_factory=dict)  # from the flags as given
 
     def _skeleton(self) -> RWKV:
         """With LISA's worst draw: the last layers, which are the last to be recomputed."""
@@ -119,61 +119,64 @@ class Workload:
     def least(self) -> int:
         return sum(self.usage(self.model.shape.n_layer))
 
-    def savings(self) -> Iterator[tuple[dict[str, object], "Workload"]]:
-        """Ever smaller variants with the flags that make each, the least intrusive first."""
-        smaller, flags = self, dict[str, object]()
-        for change in (_smaller_batches, _chunks, _eight_bit_moments, _quantized):
-            start = smaller
-            for more, smaller in change(start):
-                yield (flags := flags | more), smaller
+    def changed(self, group: str, **flags: Any) -> "Workload":
+        """With other values for some flags of one group of settings."""
+        values = replace(getattr(self.settings, group), **flags)
+        settings = replace(self.settings, **{group: values})
+        return replace(self, settings=settings, changes={**self.changes, **flags})
+
+    def shrunk(self, limit: float) -> "Workload | None":
+        """The nearest variant that fits `limit` bytes when every block is recomputed."""
+        usage = self.usage(self.model.shape.n_layer)
+        if _fits(sum(usage), limit):
+            return self
+        # Less work leaves the training as it is, so it comes first if it can be enough.
+        work, weights = [_smaller_batch, _shorter_chunks], [_eight_bit_moments, _quantized]
+        enough = _fits(usage.frozen + usage.trained + _FIXED_BYTES, limit)
+        variants = (change(self) for change in (work + weights if enough else weights))
+        smaller = next(filter(None, variants), None)
+        return smaller and smaller.shrunk(limit)
 
 
-_Variants = Iterator[tuple[dict[str, object], Workload]]
-
-
-def _smaller_batches(load: Workload) -> _Variants:
+def _smaller_batch(load: Workload) -> Workload | None:
     """Accumulation keeps the update the same."""
     run, (rows, length) = load.settings.run, load.batch
-    for size in range(run.micro_bsz // 2, 0, -1):
-        if run.micro_bsz % size == 0:
-            parts = run.micro_bsz // size
-            packed = 1, max(length // parts, min(length, load.settings.data.ctx_len))
-            settings = replace(load.settings, run=replace(run, micro_bsz=size))
-            flags: dict[str, object] = {
-                "micro_bsz": size,
-                "accumulate_grad_batches": run.accumulate_grad_batches * parts,
-            }
-            if run.epoch_steps:
-                flags["epoch_steps"] = run.epoch_steps * parts
-            batch = packed if rows == 1 else (size, length)
-            yield flags, replace(load, settings=settings, batch=batch)
+    if run.micro_bsz == 1:
+        return None
+    parts = next(n for n in range(2, run.micro_bsz + 1) if run.micro_bsz % n == 0)
+    flags = {
+        "micro_bsz": run.micro_bsz // parts,
+        "accumulate_grad_batches": run.accumulate_grad_batches * parts,
+    }
+    if run.epoch_steps:
+        flags["epoch_steps"] = run.epoch_steps * parts
+    packed = 1, max(length // parts, min(length, load.settings.data.ctx_len))
+    batch = packed if rows == 1 else (flags["micro_bsz"], length)
+    return replace(load.changed("run", **flags), batch=batch)
 
 
-def _chunks(load: Workload) -> _Variants:
+def _shorter_chunks(load: Workload) -> Workload | None:
     flags = load.settings.hardware
-    longest = flags.chunk_ctx if flags.long_context else load.batch[1]
-    for chunk in (2048, 512):
-        if chunk < longest // 2:
-            chunked = replace(flags, long_context=True, chunk_ctx=chunk)
-            changed = replace(load, settings=replace(load.settings, hardware=chunked))
-            yield {"long_context": 1, "chunk_ctx": chunk}, changed
+    length = flags.chunk_ctx if flags.long_context else load.batch[1]
+    chunk = next((size for size in (2048, 512) if 2 * size < length), None)
+    return load.changed("hardware", long_context=True, chunk_ctx=chunk) if chunk else None
 
 
-def _eight_bit_moments(load: Workload) -> _Variants:
-    optimizer = load.settings.optimizer
-    worth_it = load.settings.method.trains_weights and optimizer.optimizer == "adamw"
-    if worth_it and not load.hardware.zero_stage:
-        settings = replace(load.settings, optimizer=replace(optimizer, optimizer="adamw8bit"))
-        yield {"optimizer": "adamw8bit"}, replace(load, settings=settings)
+def _eight_bit_moments(load: Workload) -> Workload | None:
+    worth_it = load.settings.method.trains_weights and load.settings.optimizer.optimizer == "adamw"
+    if not worth_it or load.hardware.zero_stage:
+        return None
+    return load.changed("optimizer", optimizer="adamw8bit")
 
 
-def _quantized(load: Workload) -> _Variants:
+def _quantized(load: Workload) -> Workload | None:
     plan = load.model
+    quant = {"none": "int8", "int8": "nf4", "fp8": "nf4"}.get(plan.layout.quant)
     # An adapter that is being continued belongs to the base format that it was trained on.
-    if not plan.settings.trains_weights and plan.base and not plan.loaded:
-        for quant in {"none": ("int8", "nf4"), "int8": ("nf4",)}.get(plan.layout.quant, ()):
-            quantized = replace(plan, layout=replace(plan.layout, quant=quant))
-            yield {"quant": quant}, replace(load, model=quantized)
+    if quant is None or plan.settings.trains_weights or plan.loaded or not plan.base:
+        return None
+    quantized = replace(plan, layout=replace(plan.layout, quant=quant))
+    return replace(load.changed("method", quant=quant), model=quantized)
 
 
 @dataclass(frozen=True)
@@ -212,13 +215,11 @@ class MemoryPlan:
     def advice(self, limit: float) -> str:
         """The flags that would bring the run within `limit` bytes."""
         load = self.workload
-        recompute: dict[str, object] = (
-            {} if load.settings.hardware.grad_cp == "1" else {"grad_cp": 1}
-        )
-        for flags, smaller in chain([({}, load)], load.savings()):
-            if _fits(smaller.least(), limit):
-                words = " ".join(f"--{name} {value}" for name, value in (recompute | flags).items())
-                return f"With {words} it should take {smaller.least() / GIB:.1f} GiB."
+        if smaller := load.shrunk(limit):
+            recompute = {} if load.settings.hardware.grad_cp == "1" else {"grad_cp": 1}
+            flags = {**recompute, **smaller.changes}
+            words = " ".join(f"--{name} {value}" for name, value in flags.items())
+            return f"With {words} it should take {smaller.least() / GIB:.1f} GiB."
         if load.settings.method.trains_weights:
             return "Train an adapter (--lora), or try --strategy deepspeed_stage_3_offload."
         return "Use a smaller model or --lora_r, or try --strategy deepspeed_stage_3_offload."
