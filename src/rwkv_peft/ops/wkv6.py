@@ -91,7 +91,7 @@ def _rows(u: Tensor, activations: Sequence[Tensor], state: Tensor) -> tuple[Tens
 def _chunks(x: Tensor, chunk: int, filler: float) -> Tensor:
     """[B, T, H, N] to [B, H, chunks, chunk, N]."""
     padded = F.pad(x.transpose(1, 2), (0, 0, 0, -x.shape[1] % chunk), value=filler)
-    return padded.unflatten(2, (-1, chunk)).contiguous()
+    return torch.unflatten(padded, 2, (-1, chunk)).contiguous()
 
 
 def _within_chunks(r: Tensor, k: Tensor, decay: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -118,4 +118,4 @@ def _within_chunks(r: Tensor, k: Tensor, decay: Tensor) -> tuple[Tensor, Tensor,
 def _scale_blocks(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """Scale the two halves of each block of x [..., chunk, N] by [..., blocks, N] each."""
     scales = torch.stack((left, right), dim=-2).unsqueeze(-2)
-    return (x.unflatten(-2, (left.shape[-2], 2, -1)) * scales).flatten(-4, -2)
+    return (torch.unflatten(x, -2, (left.shape[-2], 2, -1)) * scales).flatten(-4, -2)

@@ -103,7 +103,10 @@ class _Launcher:
         enough = directions * self.documents * self.heads >= _ENOUGH_WALKS
         sizes, tiles = self._sizes(self.widest if enough else 32)
         wkv6_state_kernel[(self.documents * tiles, directions)](
-            self.x, self.masks, forward, backward, self.bounds, self.length, sizes, directions == 2
+            *(self.x, self.masks, forward, backward, self.bounds, self.length, sizes),
+            BOTH=directions == 2,
+            # A third stage of fp32 tiles would leave an RTX card no shared memory to spare.
+            num_stages=2 if self.masks.dtype == torch.float32 else 3,
         )
 
     def output(self, states: Tensor) -> tuple[Tensor, Tensor]:
