@@ -110,7 +110,7 @@ def _probe_head(model: RWKV, rows: int, length: int) -> int:
     with Allocations() as allocations:
         x = targets.new_empty(rows, length, model.shape.n_embd, dtype=model.dtype)
         model.loss(model.ln_out(x.requires_grad_()), targets).loss.backward()
-    return allocations.peak
+    return int(allocations.peak)
 
 
 @contextlib.contextmanager
