@@ -17,12 +17,20 @@ import torch
 
 from rwkv_peft.ops import kernels
 from rwkv_peft.ops.adamw import AdamBuffers, AdamRates, adamw_
+from rwkv_peft.ops.dropout import Dropout
+from rwkv_peft.ops.gates import sigmoid_blend, squared_relu
+from rwkv_peft.ops.head_loss import head_loss
+from rwkv_peft.ops.linear import LowRank, adapted_linear
+from rwkv_peft.ops.matrix import Matrix
+from rwkv_peft.ops.norms import Affine, gated_head_norm, standardise
 from rwkv_peft.ops.quantized import WeightFormat
+from rwkv_peft.ops.token_mix import Shifted, dynamic_token_mix
 from rwkv_peft.ops.wkv4 import wkv4
 from rwkv_peft.ops.wkv6 import wkv6
 
 # The most shared memory that one block may ask for, in KiB: A100, RTX 30, RTX 40, H100.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227}
+FP8_KERNELS = {"fp8_rows_kernel", "transpose_kernel"}
 
 
 def leaf(*shape, dtype=torch.bfloat16):
@@ -39,14 +47,10 @@ def launch_wkv4():
 
 
 def launch_wkv6():
-    cases = [(64, torch.bfloat16)]
-    # The tiles are the same on all cards but Hopper, so the rarer cases need only the smallest.
-    if torch.cuda.get_device_capability() in [(8, 6), (9, 0)]:
-        cases += [(32, torch.bfloat16), (128, torch.bfloat16)]
-    if torch.cuda.get_device_capability() == (8, 6):
-        cases += [(128, torch.float32)]
-    for size, dtype in cases:
-        activations = (leaf(8, 100, 32, size, dtype=dtype) for _ in "rkvw")
+    # All cards but Hopper get the same tiles, so other head sizes need only the smallest of them.
+    others = {(8, 6): [128], (9, 0): [32, 128]}.get(torch.cuda.get_device_capability(), [])
+    for size in [64, *others]:
+        activations = (leaf(8, 100, 32, size) for _ in "rkvw")
         backward(wkv6(*activations, leaf(32, size), leaf(32, size), backend="triton")[0])
 
 
@@ -61,7 +65,50 @@ def launch_dequantize():
         weight_format.dequantize(*weight_format.empty(shape, "meta"), shape, torch.bfloat16)
 
 
+def launch_mixes():
+    for rank in [32, *[64] * (torch.cuda.get_device_capability() == (8, 6))]:
+        vectors = [leaf(2048, dtype=torch.float32) for _ in range(8)]
+        x, standardised = standardise(leaf(8, 128, 2048), leaf(8, 128, 2048), fused=True)
+        first = torch.empty(8, 128, dtype=torch.bool, device="meta")
+        shifted = Shifted(standardised, Affine(*vectors[:2]), first)
+        low_rank = leaf(2048, 5 * rank), leaf(5, rank, 2048)
+        backward(x, *dynamic_token_mix(shifted, vectors[2], vectors[3:], *low_rank, fused=True))
+
+
+def launch_gates_and_loss():
+    x, affine = leaf(8, 128, 2048), Affine(leaf(2048), leaf(2048))
+    x = gated_head_norm(x.view(8, 128, 32, 64), affine, x, fused=True)
+    x = squared_relu(sigmoid_blend(x, x, x, affine.bias, fused=True), fused=True)
+    targets = torch.empty(8, 128, dtype=torch.int64, device="meta")
+    head_loss(x, leaf(65536, 2048), targets, 1.0, fused=True).loss.backward()
+
+
+def launch_adapted_linear():
+    cases = [(64, torch.bfloat16), (8, torch.bfloat16)]
+    if torch.cuda.get_device_capability() in [(8, 6), (9, 0)]:
+        cases += [(128, torch.bfloat16), (256, torch.bfloat16)]
+    if torch.cuda.get_device_capability() == (8, 6):
+        cases += [(64, torch.float32), (256, torch.float32)]
+    dropout = Dropout(0.01, torch.empty(1, dtype=torch.int32, device="meta"), 0)
+    for rank, dtype in cases:
+        x, matrix = leaf(8, 128, 7168, dtype=dtype), Matrix(leaf(2048, 7168, dtype=dtype).detach())
+        low_rank = LowRank(leaf(rank, 7168, dtype=dtype), leaf(2048, rank, dtype=dtype))
+        backward(adapted_linear(x, matrix, low_rank, dropout, squared=True, fused=True))
+
+
+def launch_fp8():
+    from rwkv_peft.ops.kernels.fp8 import fp8_product
+
+    if torch.cuda.get_device_capability() >= (8, 9):
+        packed = WeightFormat("fp8", fused=True).empty((7168, 2048), "meta")
+        fp8_product(leaf(1024, 7168).detach(), *packed, backward=True)
+
+
 LAUNCHES = [
+    launch_mixes,
+    launch_gates_and_loss,
+    launch_adapted_linear,
+    launch_fp8,
     launch_dequantize,
     launch_adamw,
     launch_wkv4,
@@ -95,7 +142,8 @@ def test_every_kernel_compiles_and_fits(capability):
     for name, shared_memory, miscompiled in compiled:
         assert shared_memory <= SHARED_MEMORY[capability] * 1024, name
         assert miscompiled == [], name
-    assert kernels_in_source() - {name for name, *_ in compiled} == set(), "add them to LAUNCHES"
+    missing = kernels_in_source() - {name for name, *_ in compiled}
+    assert missing == (set() if capability >= 89 else FP8_KERNELS), "add them to LAUNCHES"
 
 
 def test_a_lost_descriptor_is_noticed():

@@ -18,10 +18,14 @@ def initial_tensors(shape: ModelShape, seed: int) -> Iterator[tuple[str, Tensor]
     """Each tensor of the checkpoint in turn, in fp32 on the CPU."""
     generator = torch.Generator().manual_seed(seed)
     for name, dims in shape.tensor_shapes().items():
-        yield name, _initial(name, torch.empty(dims, device="cpu"), shape, generator)
+        yield name, initial_tensor(name, dims, shape, generator)
 
 
-def _initial(name: str, tensor: Tensor, shape: ModelShape, generator: torch.Generator) -> Tensor:
+def initial_tensor(
+    name: str, dims: tuple[int, ...], shape: ModelShape, generator: torch.Generator | None = None
+) -> Tensor:
+    """One tensor of a new model."""
+    tensor = torch.empty(dims, device="cpu")
     if _ZERO.search(name):
         return tensor.zero_()
     if name == "emb.weight" or name.endswith("_w2"):
@@ -47,7 +51,7 @@ def _initial(name: str, tensor: Tensor, shape: ModelShape, generator: torch.Gene
     return tensor.copy_(values.view(tensor.shape))
 
 
-def _orthogonal(tensor: Tensor, gain: float, generator: torch.Generator) -> Tensor:
+def _orthogonal(tensor: Tensor, gain: float, generator: torch.Generator | None) -> Tensor:
     nn.init.orthogonal_(tensor, gain, generator=generator)  # type: ignore[arg-type]
     return tensor
 

@@ -37,7 +37,9 @@ class Matrix(NamedTuple):
     def multiplies_in_fp8(self, x: Tensor) -> bool:
         """Whether the card multiplies this matrix as it is stored."""
         return (
-            self.weight.dtype == torch.float8_e4m3fn
+            self.packing is not None
+            and self.packing.format.fused
+            and self.weight.dtype == torch.float8_e4m3fn
             and x.is_cuda
             and x.dtype == torch.bfloat16
             and all(size % 16 == 0 for size in self.weight.shape)

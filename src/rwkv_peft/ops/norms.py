@@ -64,7 +64,7 @@ def gated_head_norm(
     if fused and gate is not None:
         from rwkv_peft.ops.kernels.head_norm import GatedHeadNorm
 
-        out: Tensor = GatedHeadNorm.apply(y, gate, *(bonus or (None, None)), *affine)
+        out: Tensor = GatedHeadNorm.apply(*affine, y, gate, *(bonus or ()))
         return out
     out = affine.apply(F.layer_norm(widened(y), y.shape[-1:], eps=HEAD_NORM_EPS).flatten(2))
     if bonus is not None:

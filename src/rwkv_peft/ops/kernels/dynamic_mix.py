@@ -1,0 +1,217 @@
+"""Kernels for the backward pass of `ops.token_mix.dynamic_token_mix`.
+
+The gradient of `z` sums over columns and that of `up` over tokens, so each has a kernel that walks
+its own way. The static mix's kernel then moves each token's share to the previous token.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rwkv_peft.ops.kernels.products import dot
+from rwkv_peft.ops.kernels.tiling import Tiling
+from rwkv_peft.ops.kernels.token_mix import (
+    Source,
+    current_and_step,
+    load_probe,
+    load_vector,
+    mix,
+    mix_backward,
+    place_of_up,
+    rank_options,
+    source_of,
+)
+from rwkv_peft.ops.matrix import Matrix
+from rwkv_peft.ops.parameters import Gradients, in_dtype
+from rwkv_peft.ops.remake import offer_remake
+from rwkv_peft.ops.token_mix import Shifted
+
+INPUTS = Tiling(32, 64, stages=2, programs=512)
+PARAMETERS = Tiling(32, 64, stages=2, programs=512)
+
+_PARTS = 5
+
+
+@triton.jit(do_not_specialize=["rows", "length"])
+def dynamic_mix_inputs_kernel(
+    source: tl.tuple,
+    amounts: tl.tuple,
+    z: tl.tensor,
+    up: tl.tensor,
+    d_outputs: tl.tuple,
+    d_shares: tl.tuple,
+    d_z: tl.tensor,
+    rows: int,
+    length: int,
+    run: int,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Writes the gradient's shares for the current and previous token, and this run's `d_z`."""
+    parts: tl.constexpr = len(amounts)
+    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    probes, sums = (), ()
+    for part in tl.static_range(parts):
+        probes += (load_probe(z, part, tokens, rows, parts, RANK, RANKS),)
+        sums += (tl.zeros((ROWS, RANKS), tl.float32),)
+    start = tl.program_id(1) * run
+    for column in range(start, tl.minimum(start + run, WIDTH), COLUMNS):
+        columns = tl.multiple_of(column, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+        at, inside = tokens * WIDTH + columns, (tokens < rows) & (columns < WIDTH)
+        step = current_and_step(source, tokens, columns, rows, length, WIDTH)[2]
+        d_whole, d_previous, grown = tl.zeros_like(step), tl.zeros_like(step), ()
+        for part in tl.static_range(parts):
+            up_at, up_inside = place_of_up(part, columns, WIDTH, RANK, RANKS)
+            up_tile = tl.load(up + up_at, up_inside, 0)
+            gradient = tl.load(d_outputs[part] + at, inside, 0).to(tl.float32)
+            amount = load_vector(amounts[part], columns, WIDTH) + dot(probes[part], up_tile)
+            d_whole += gradient
+            d_previous += gradient * amount
+            grown += (dot((gradient * step).to(up_tile.dtype), tl.trans(up_tile), sums[part]),)
+        sums = grown
+        tl.store(d_shares[0] + at, d_whole - d_previous, inside)
+        tl.store(d_shares[1] + at, d_previous, inside)
+    ranks = tl.arange(0, RANKS)[None, :]
+    d_z += (tl.program_id(1).to(tl.int64) * rows + tokens) * (parts * RANK) + ranks
+    for part in tl.static_range(parts):
+        tl.store(d_z + part * RANK, sums[part], (tokens < rows) & (ranks < RANK))
+
+
+@triton.jit(do_not_specialize=["rows", "length", "run"])
+def dynamic_mix_parameters_kernel(
+    source: tl.tuple,
+    z: tl.tensor,
+    d_outputs: tl.tuple,
+    d_parameters: tl.tuple,
+    rows: int,
+    length: int,
+    run: int,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Adds a run of tokens into `d_parameters`: the gradients of the amounts, then of `up`."""
+    parts: tl.constexpr = len(d_outputs)
+    column_list = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    columns = column_list[None, :]
+    # A product with ones sums over tokens without any exchange between threads.
+    ones = tl.full((16, ROWS), 1, z.dtype.element_ty)
+    d_amounts, d_ups = (), ()
+    for _ in tl.static_range(parts):
+        d_amounts += (tl.zeros((16, COLUMNS), tl.float32),)
+        d_ups += (tl.zeros((RANKS, COLUMNS), tl.float32),)
+    start = tl.program_id(1).to(tl.int64) * run
+    for offset in range(0, tl.minimum(run, rows - start), ROWS):
+        tokens = start + offset + tl.arange(0, ROWS)[:, None]
+        at, inside = tokens * WIDTH + columns, (tokens < rows) & (columns < WIDTH)
+        step = current_and_step(source, tokens, columns, rows, length, WIDTH)[2]
+        grown_amounts, grown_ups = (), ()
+        for part in tl.static_range(parts):
+            probe = load_probe(z, part, tokens, rows, parts, RANK, RANKS)
+            d_amount = (tl.load(d_outputs[part] + at, inside, 0) * step).to(probe.dtype)
+            grown_amounts += (dot(ones, d_amount, d_amounts[part]),)
+            grown_ups += (dot(tl.trans(probe), d_amount, d_ups[part]),)
+        d_amounts, d_ups = grown_amounts, grown_ups
+    for part in tl.static_range(parts):
+        total = tl.sum(d_amounts[part], 0) / 16
+        tl.atomic_add(d_parameters[part] + column_list, total, column_list < WIDTH, sem="relaxed")
+        up_at, up_inside = place_of_up(part, columns, WIDTH, RANK, RANKS)
+        tl.atomic_add(d_parameters[parts] + up_at, d_ups[part], up_inside, sem="relaxed")
+
+
+def _fitted(tiling: Tiling, x: Tensor) -> Tiling:
+    """fp32 tiles would outgrow a consumer card's shared memory if loaded ahead."""
+    return tiling._replace(stages=1) if x.dtype == torch.float32 else tiling
+
+
+def _input_gradients(
+    source: Source, amounts: Source, z: Tensor, up: Tensor, d_outputs: Source
+) -> tuple[Source, Tensor]:
+    batch, length, width = source[0].shape
+    tiling = _fitted(INPUTS, z)
+    grid, run = tiling.column_runs(len(z), width)
+    d_shares = (torch.empty_like(source[0]), torch.empty_like(source[0]))
+    d_z = z.new_empty(grid[1], *z.shape)
+    dynamic_mix_inputs_kernel[grid](
+        source,
+        amounts,
+        z,
+        up,
+        d_outputs,
+        d_shares,
+        d_z,
+        batch * length,
+        length,
+        run,
+        width,
+        **rank_options(up),
+        **tiling.options,
+    )
+    return d_shares, d_z.sum(0)
+
+
+def _parameter_gradients(
+    source: Source, amounts: Source, z: Tensor, up: Tensor, d_outputs: Source
+) -> list[Tensor | None]:
+    _, length, width = source[0].shape
+    gradients = Gradients(*amounts, up)
+    if gradients.buffers:
+        tiling = _fitted(PARAMETERS, z)
+        grid, run = tiling.row_runs(len(z), width)
+        options = rank_options(up) | tiling.options
+        dynamic_mix_parameters_kernel[grid](
+            source, z, d_outputs, gradients.buffers, len(z), length, run, width, **options
+        )
+    return gradients.results
+
+
+class _DynamicTokenMix(torch.autograd.Function):
+    """Takes the probe, `down`, the amounts, `up` and the source. Returns `z` before the mixes."""
+
+    @staticmethod
+    def forward(ctx: Any, probe: Tensor, down: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        amounts, up, source = tensors[:_PARTS], tensors[_PARTS], tensors[_PARTS + 1 :]
+        probed = mix(source, [probe])[0].flatten(0, 1)
+        z = Matrix(down, transposed=True).product(probed).tanh_()
+        ctx.save_for_backward(source[0], z, probed if down.requires_grad else None)
+        ctx.parameters, ctx.rest = (probe, down, amounts, up), source[1:]
+        ctx.mark_non_differentiable(z)
+        return z, *mix(source, amounts, z, in_dtype(up, z.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        standardised, z, probed = ctx.saved_tensors
+        probe, down, amounts, up = ctx.parameters
+        source, matrix = (standardised, *ctx.rest), Matrix(down, transposed=True)
+        d_outputs = tuple(gradient.contiguous() for gradient in d_outputs)
+        d_parameters = _parameter_gradients(source, amounts, z, up, d_outputs)
+        d_shares, d_z = _input_gradients(source, amounts, z, in_dtype(up, z.dtype), d_outputs)
+        d_z = torch.ops.aten.tanh_backward(d_z, z)
+        d_down = None if probed is None else matrix.gradient(probed, d_z)
+        d_probed = matrix.product(d_z, backward=True)
+        d_source, d_probe = mix_backward(source, [probe], [d_probed, *d_shares])
+        return *d_probe, d_down, *d_parameters, *d_source
+
+
+def fused_dynamic_token_mix(
+    x: Shifted, probe: Tensor, amounts: Sequence[Tensor], down: Tensor, up: Tensor
+) -> Sequence[Tensor]:
+    source = source_of(x)
+    z, *outputs = _DynamicTokenMix.apply(probe, down, *amounts, up, *source)
+
+    def remake(wanted: Sequence[int]) -> list[Tensor]:
+        made = mix(source, amounts, z, in_dtype(up, z.dtype))
+        return [made[index] for index in wanted]
+
+    if x.remake:
+        offer_remake(outputs, remake)
+    return outputs
