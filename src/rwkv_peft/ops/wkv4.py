@@ -43,7 +43,8 @@ def wkv4(
         return _reference(*inputs)
     from rwkv_peft.ops.kernels.wkv4 import Wkv4
 
-    y, last = Wkv4.apply(*(None if x is None else x.contiguous() for x in inputs))
+    tensors = (None if x is None else x.contiguous() for x in inputs)
+    y, last = Wkv4.apply(*tensors)  # type: ignore[no-untyped-call]
     return y, last
 
 
