@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -140,7 +141,8 @@ def write_merged(
     def write(at_least: torch.dtype | None) -> None:
         dtypes = {name: dtype or _widened(weights.stored_dtype(name), at_least) for name in weights}
         tensors = ((name, weights.cast(name, dtypes[name])) for name in weights)
-        write_tensors(path, tensors, durable=durable)
+        with _sparing_a_core():
+            write_tensors(path, tensors, durable=durable)
 
     lost = weights.rounding_loss(dtype)
     if dtype is not None:
@@ -193,6 +195,17 @@ def merge(settings: MergeSettings, adapter: AdapterSettings, *, only: str | None
             "runtimes ignore it. There, pass each blocks.N.att.time_state as stored, as the "
             "initial state[3 * N + 1], or load the state file itself, as RWKV-Runner does."
         )
+
+
+@contextmanager
+def _sparing_a_core() -> Iterator[None]:
+    """The writer's thread needs one. torch's threads spin while they wait for one that has none."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads - 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _widened(stored: torch.dtype, at_least: torch.dtype | None) -> torch.dtype:
