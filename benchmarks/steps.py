@@ -7,6 +7,7 @@ python -m benchmarks.steps v6-lora --profile    one case, and where its time goe
 import argparse
 import gc
 import json
+import logging
 import statistics
 import subprocess
 import tempfile
@@ -67,6 +68,8 @@ def plan_case(case: Case, folder: Path, steps: int, layers: int | None) -> RunPl
 def measure(case: Case, profile: bool = False, layers: int | None = None) -> Result:
     warm_up, timed = (CHAT_WARM_UP, CHAT_TIMED) if case.chats else (WARM_UP, TIMED)
     steps = warm_up + timed
+    # Random data earns every caution about the loss. Losing the CUDA graph is still reported.
+    logging.getLogger("rwkv_peft.training").setLevel(logging.ERROR)
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(1.0)

@@ -71,12 +71,13 @@ def train(base, make_batch, **flags):
     ids=["lora", "nf4-recomputed", "8bit", "lisa", "packed", "long", "truncated"],
 )
 def test_graphs_train_as_direct_calls_do(base, make_batch, flags):
+    # Atomic additions come in any order, and bf16 would round that difference up to percents.
+    flags = flags | {"precision": "fp32"}
     losses, moved, graphs = train(base, make_batch, **flags)
     expected_losses, expected, _ = train(base, make_batch, **flags, cuda_graph=False)
     assert graphs > 0
-    # Atomic additions come in any order, and bf16 rounds the difference up.
-    assert losses == pytest.approx(expected_losses, 1e-3)
-    assert (moved - expected).norm() < 0.03 * expected.norm()
+    assert losses == pytest.approx(expected_losses, 1e-4)
+    assert (moved - expected).norm() < 0.005 * expected.norm()
 
 
 def test_8_bit_moments_track_full_ones_on_the_card(base):

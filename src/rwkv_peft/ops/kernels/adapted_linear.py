@@ -16,11 +16,13 @@ from rwkv_peft.ops.kernels.gates import slope_at_square, square_positive
 from rwkv_peft.ops.kernels.products import dot
 from rwkv_peft.ops.kernels.tiling import Tiling, padded
 from rwkv_peft.ops.matrix import Matrix
-from rwkv_peft.ops.parameters import Gradient, in_dtype
+from rwkv_peft.ops.parameters import Gradient, add_product, in_dtype
 from rwkv_peft.ops.remake import claim_remake
+from rwkv_peft.ops.streams import alongside
 
-FORWARD = Tiling(64, 128, stages=3, programs=256)
-BACKWARD = Tiling(64, 64, stages=3, programs=512)
+FORWARD = Tiling(32, 128, stages=3, programs=256)
+BACKWARD = Tiling(32, 64, stages=3, programs=512)
+SQUARED_BACKWARD = Tiling(32, 64, stages=3, programs=1024)
 
 _FIRST, _SECOND = map(tl.constexpr, MULTIPLIERS)
 _SALT_STRIDE = tl.constexpr(SALT_STRIDE)
@@ -146,7 +148,7 @@ def _fitted(tiling: Tiling, down: Tensor) -> tuple[Tiling, dict[str, Any]]:
     if row_bytes > 128 or down.dtype == torch.float32:
         tiling = tiling._replace(columns=64, stages=2)
     if row_bytes > 256:
-        tiling = tiling._replace(rows=32, columns=64 if row_bytes == 512 else 32, warps=8)
+        tiling = tiling._replace(columns=64 if row_bytes == 512 else 32, warps=8)
     return tiling, {"WIDTH": width, "RANK": rank, "RANKS": padded(rank), **tiling.options}
 
 
@@ -179,7 +181,7 @@ def project_down_backward(
 ) -> None:
     """`tensors` are the activated input, `down`, and the gradients of `low`, input and `down`."""
     x, down = tensors[:2]
-    tiling, options = _fitted(BACKWARD, down)
+    tiling, options = _fitted(SQUARED_BACKWARD if squared else BACKWARD, down)
     grid, run = tiling.row_runs(*x.shape)
     low_rank_backward_kernel[grid](
         *tensors, *_scale_and_mask(scale, dropout), len(x), run, add, squared, **options
@@ -214,7 +216,11 @@ class AdaptedLinear(torch.autograd.Function):
         x, low = ctx.saved_tensors
         down, up, matrix, scale, dropout, squared = ctx.layer
         leading, d_out = d_out.shape[:-1], d_out.flatten(0, -2)
-        d_up = Matrix(up).gradient(low, d_out) if up.requires_grad else None
+        d_up = Gradient(up) if up.requires_grad else None
+        # Both products read all of d_out, so side by side one finds it in the cache.
+        with alongside(d_out.device) as join:
+            if d_up:
+                add_product(d_up.buffer, d_out.t(), low)
         d_low = d_out @ in_dtype(up, low.dtype)
         if ctx.remake:
             x, ctx.remake = ctx.remake().flatten(0, -2), None
@@ -226,4 +232,6 @@ class AdaptedLinear(torch.autograd.Function):
         project_down_backward(tensors, scale, dropout, base_first, squared)
         if not base_first and ctx.needs_input_grad[0]:
             d_x.addmm_(d_out, matrix.dense(x.dtype))
-        return d_x.unflatten(0, leading), d_down and d_down.result, d_up, None, None, None, None
+        join()
+        d_factors = (gradient and gradient.result for gradient in (d_down, d_up))
+        return d_x.unflatten(0, leading), *d_factors, None, None, None, None

@@ -1,4 +1,4 @@
-"""Kernels for the backward pass of `ops.token_mix.dynamic_token_mix`.
+"""Kernels for `ops.token_mix.dynamic_token_mix`.
 
 The gradient of `z` sums over columns and that of `up` over tokens, so each has a kernel that walks
 its own way. The static mix's kernel then moves each token's share to the previous token.
@@ -13,16 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from rwkv_peft.ops.kernels.products import dot
-from rwkv_peft.ops.kernels.tiling import Tiling
+from rwkv_peft.ops.kernels.tiling import Tiling, padded
 from rwkv_peft.ops.kernels.token_mix import (
     Source,
     current_and_step,
-    load_probe,
     load_vector,
     mix,
     mix_backward,
-    place_of_up,
-    rank_options,
     source_of,
 )
 from rwkv_peft.ops.matrix import Matrix
@@ -30,10 +27,73 @@ from rwkv_peft.ops.parameters import Gradients, in_dtype
 from rwkv_peft.ops.remake import offer_remake
 from rwkv_peft.ops.token_mix import Shifted
 
-INPUTS = Tiling(32, 64, stages=2, programs=512)
-PARAMETERS = Tiling(32, 64, stages=2, programs=512)
+FORWARD = Tiling(64, 32, stages=3, programs=512)
+INPUTS = Tiling(64, 32, stages=3, programs=256)
+PARAMETERS = Tiling(32, 64, stages=2, programs=256)
 
 _PARTS = 5
+
+
+@triton.jit
+def _load_probe(
+    z: tl.tensor,
+    part: tl.constexpr,
+    tokens: tl.tensor,
+    rows: int,
+    PARTS: tl.constexpr,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> tl.tensor:
+    """`[tokens, RANKS]` of `z` `[rows, PARTS, RANK]`."""
+    ranks = tl.arange(0, RANKS)[None, :]
+    return tl.load(z + (tokens * PARTS + part) * RANK + ranks, (tokens < rows) & (ranks < RANK), 0)
+
+
+@triton.jit
+def _place_of_up(
+    part: tl.constexpr,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> tl.tuple:
+    """Offsets and mask `[RANKS, columns]` in `up` `[parts, RANK, WIDTH]`."""
+    ranks = tl.arange(0, RANKS)[:, None]
+    return (part * RANK + ranks) * WIDTH + columns, (ranks < RANK) & (columns < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows", "length", "run"])
+def dynamic_mix_kernel(
+    source: tl.tuple,
+    amount_vectors: tl.tuple,
+    z: tl.tensor,
+    up: tl.tensor,
+    outputs: tl.tuple,
+    rows: int,
+    length: int,
+    run: int,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Keeps its columns' parameters while it walks down a run of tokens."""
+    parts: tl.constexpr = len(outputs)
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    amounts, ups = (), ()
+    for part in tl.static_range(parts):
+        up_at, up_inside = _place_of_up(part, columns, WIDTH, RANK, RANKS)
+        ups += (tl.load(up + up_at, up_inside, 0),)
+        amounts += (load_vector(amount_vectors[part], columns, WIDTH),)
+    start = tl.program_id(1).to(tl.int64) * run
+    for offset in range(0, tl.minimum(run, rows - start), ROWS):
+        tokens = start + offset + tl.arange(0, ROWS)[:, None]
+        at, inside = tokens * WIDTH + columns, (tokens < rows) & (columns < WIDTH)
+        _, h, step = current_and_step(source, tokens, columns, rows, length, WIDTH)
+        for part in tl.static_range(parts):
+            growth = dot(_load_probe(z, part, tokens, rows, parts, RANK, RANKS), ups[part])
+            tl.store(outputs[part] + at, h + step * (amounts[part] + growth), inside)
 
 
 @triton.jit(do_not_specialize=["rows", "length"])
@@ -59,7 +119,7 @@ def dynamic_mix_inputs_kernel(
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     probes, sums = (), ()
     for part in tl.static_range(parts):
-        probes += (load_probe(z, part, tokens, rows, parts, RANK, RANKS),)
+        probes += (_load_probe(z, part, tokens, rows, parts, RANK, RANKS),)
         sums += (tl.zeros((ROWS, RANKS), tl.float32),)
     start = tl.program_id(1) * run
     for column in range(start, tl.minimum(start + run, WIDTH), COLUMNS):
@@ -68,7 +128,7 @@ def dynamic_mix_inputs_kernel(
         step = current_and_step(source, tokens, columns, rows, length, WIDTH)[2]
         d_whole, d_previous, grown = tl.zeros_like(step), tl.zeros_like(step), ()
         for part in tl.static_range(parts):
-            up_at, up_inside = place_of_up(part, columns, WIDTH, RANK, RANKS)
+            up_at, up_inside = _place_of_up(part, columns, WIDTH, RANK, RANKS)
             up_tile = tl.load(up + up_at, up_inside, 0)
             gradient = tl.load(d_outputs[part] + at, inside, 0).to(tl.float32)
             amount = load_vector(amounts[part], columns, WIDTH) + dot(probes[part], up_tile)
@@ -116,7 +176,7 @@ def dynamic_mix_parameters_kernel(
         step = current_and_step(source, tokens, columns, rows, length, WIDTH)[2]
         grown_amounts, grown_ups = (), ()
         for part in tl.static_range(parts):
-            probe = load_probe(z, part, tokens, rows, parts, RANK, RANKS)
+            probe = _load_probe(z, part, tokens, rows, parts, RANK, RANKS)
             d_amount = (tl.load(d_outputs[part] + at, inside, 0) * step).to(probe.dtype)
             grown_amounts += (dot(ones, d_amount, d_amounts[part]),)
             grown_ups += (dot(tl.trans(probe), d_amount, d_ups[part]),)
@@ -124,37 +184,39 @@ def dynamic_mix_parameters_kernel(
     for part in tl.static_range(parts):
         total = tl.sum(d_amounts[part], 0) / 16
         tl.atomic_add(d_parameters[part] + column_list, total, column_list < WIDTH, sem="relaxed")
-        up_at, up_inside = place_of_up(part, columns, WIDTH, RANK, RANKS)
+        up_at, up_inside = _place_of_up(part, columns, WIDTH, RANK, RANKS)
         tl.atomic_add(d_parameters[parts] + up_at, d_ups[part], up_inside, sem="relaxed")
 
 
-def _fitted(tiling: Tiling, x: Tensor) -> Tiling:
-    """fp32 tiles would outgrow a consumer card's shared memory if loaded ahead."""
-    return tiling._replace(stages=1) if x.dtype == torch.float32 else tiling
+def _fitted(tiling: Tiling, up: Tensor) -> tuple[Tiling, dict[str, Any]]:
+    """Loads less far ahead where the tiles would outgrow a consumer card's shared memory."""
+    _, rank, width = up.shape
+    if rank > 32:
+        tiling = tiling._replace(stages=2)
+    if up.dtype == torch.float32:
+        tiling = tiling._replace(rows=32, columns=16, stages=1)
+    return tiling, {"WIDTH": width, "RANK": rank, "RANKS": padded(rank), **tiling.options}
+
+
+def _mix(source: Source, amounts: Source, z: Tensor, up: Tensor) -> Source:
+    _, length, width = source[0].shape
+    tiling, options = _fitted(FORWARD, up)
+    grid, run = tiling.row_runs(len(z), width)
+    outputs = tuple(torch.empty_like(source[0]) for _ in amounts)
+    dynamic_mix_kernel[grid](source, amounts, z, up, outputs, len(z), length, run, **options)
+    return outputs
 
 
 def _input_gradients(
     source: Source, amounts: Source, z: Tensor, up: Tensor, d_outputs: Source
 ) -> tuple[Source, Tensor]:
-    batch, length, width = source[0].shape
-    tiling = _fitted(INPUTS, z)
+    _, length, width = source[0].shape
+    tiling, options = _fitted(INPUTS, up)
     grid, run = tiling.column_runs(len(z), width)
     d_shares = (torch.empty_like(source[0]), torch.empty_like(source[0]))
     d_z = z.new_empty(grid[1], *z.shape)
     dynamic_mix_inputs_kernel[grid](
-        source,
-        amounts,
-        z,
-        up,
-        d_outputs,
-        d_shares,
-        d_z,
-        batch * length,
-        length,
-        run,
-        width,
-        **rank_options(up),
-        **tiling.options,
+        source, amounts, z, up, d_outputs, d_shares, d_z, len(z), length, run, **options
     )
     return d_shares, d_z.sum(0)
 
@@ -165,11 +227,10 @@ def _parameter_gradients(
     _, length, width = source[0].shape
     gradients = Gradients(*amounts, up)
     if gradients.buffers:
-        tiling = _fitted(PARAMETERS, z)
+        tiling, options = _fitted(PARAMETERS, in_dtype(up, z.dtype))
         grid, run = tiling.row_runs(len(z), width)
-        options = rank_options(up) | tiling.options
         dynamic_mix_parameters_kernel[grid](
-            source, z, d_outputs, gradients.buffers, len(z), length, run, width, **options
+            source, z, d_outputs, gradients.buffers, len(z), length, run, **options
         )
     return gradients.results
 
@@ -185,7 +246,7 @@ class _DynamicTokenMix(torch.autograd.Function):
         ctx.save_for_backward(source[0], z, probed if down.requires_grad else None)
         ctx.parameters, ctx.rest = (probe, down, amounts, up), source[1:]
         ctx.mark_non_differentiable(z)
-        return z, *mix(source, amounts, z, in_dtype(up, z.dtype))
+        return z, *_mix(source, amounts, z, in_dtype(up, z.dtype))
 
     @staticmethod
     def backward(ctx: Any, _: Tensor, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
@@ -209,7 +270,7 @@ def fused_dynamic_token_mix(
     z, *outputs = _DynamicTokenMix.apply(probe, down, *amounts, up, *source)
 
     def remake(wanted: Sequence[int]) -> list[Tensor]:
-        made = mix(source, amounts, z, in_dtype(up, z.dtype))
+        made = _mix(source, tuple(amounts), z, in_dtype(up, z.dtype))
         return [made[index] for index in wanted]
 
     if x.remake:

@@ -1,11 +1,13 @@
-"""The kernel for `ops.head_loss.score_rows`: one program reads a row twice, the second from cache."""
+"""The kernel for `ops.head_loss.score_rows`: one program reads a row twice."""
 
 import triton
 import triton.language as tl
 from torch import Tensor, float32
 
 from rwkv_peft.ops.head_loss import IGNORED, L2WRAP
-from rwkv_peft.ops.kernels.tiling import padded
+from rwkv_peft.ops.kernels.tiling import Tiling, padded
+
+ROW = Tiling(1, 8192, warps=8)
 
 _IGNORED, _L2WRAP = tl.constexpr(IGNORED), tl.constexpr(L2WRAP)
 
@@ -25,34 +27,40 @@ def score_rows_kernel(
     target = tl.load(targets + row).to(tl.int32)
     counted = target != _IGNORED
     chosen = tl.load(logits + target, counted, 0).to(tl.float32)
-    largest, likeliest, total = -float("inf"), 0, 0.0
+    largest, total = -float("inf"), 0.0
     for start in range(0, VOCABULARY, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         x = tl.load(logits + columns, columns < VOCABULARY, -float("inf")).to(tl.float32)
-        best, where = tl.max(x, 0, return_indices=True)
-        likeliest = tl.where(best > largest, start + where, likeliest)
-        raised = tl.maximum(largest, best)
+        raised = tl.maximum(largest, tl.max(x))
         total = total * tl.exp(largest - raised) + tl.sum(tl.exp(x - raised))
         largest = raised
-    normaliser = largest + tl.log(total)
-    tl.store(scores + row, tl.where(counted, normaliser - chosen, 0))
-    tl.store(scores + tl.num_programs(0) + row, (likeliest == target).to(tl.float32))
+    normaliser, likeliest = largest + tl.log(total), VOCABULARY - 1
     if weight is not None:
-        factor = tl.load(weight)
-        for start in range(0, VOCABULARY, BLOCK):
-            columns = start + tl.arange(0, BLOCK)
-            x = tl.load(logits + columns, columns < VOCABULARY, 0).to(tl.float32)
-            gradient = tl.exp(x - normaliser) - (columns == target).to(tl.float32)
-            gradient += tl.where(columns == likeliest, largest * _L2WRAP, 0)
-            tl.store(
-                logits + columns, tl.where(counted, gradient * factor, 0), columns < VOCABULARY
-            )
+        factor = tl.where(counted, tl.load(weight), 0)
+    # Backwards, because the end of the row is the likeliest to be in the cache still.
+    blocks: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
+    for back in range(blocks):
+        columns = (blocks - 1 - back) * BLOCK + tl.arange(0, BLOCK)
+        x = tl.load(logits + columns, columns < VOCABULARY, -float("inf")).to(tl.float32)
+        likeliest = tl.minimum(likeliest, tl.min(tl.where(x == largest, columns, VOCABULARY)))
+        if weight is not None:
+            tl.store(logits + columns, tl.exp(x - normaliser) * factor, columns < VOCABULARY)
+    correct = (likeliest == target).to(tl.float32)
+    tl.store(scores + row, tl.where(counted, normaliser - chosen, 0))
+    tl.store(scores + tl.num_programs(0) + row, correct)
+    if weight is not None:
+        # Two elements have more to them than the probability. Other threads wrote them above.
+        tl.debug_barrier()
+        at_largest = tl.exp(largest - normaliser) + largest * _L2WRAP - correct
+        tl.store(logits + likeliest, at_largest * factor)
+        at_target = tl.exp(chosen - normaliser) - 1
+        tl.store(logits + target, at_target * factor, counted & (likeliest != target))
 
 
 def score_rows(logits: Tensor, targets: Tensor, weight: Tensor | None) -> Tensor:
     rows, vocabulary = logits.shape
     scores = logits.new_empty(2, rows, dtype=float32)
-    block = min(padded(vocabulary), 16384)
+    block = min(padded(vocabulary), ROW.columns)
     score_rows_kernel[(rows,)](
         logits,
         targets.contiguous(),
@@ -61,6 +69,6 @@ def score_rows(logits: Tensor, targets: Tensor, weight: Tensor | None) -> Tensor
         logits.stride(0),
         vocabulary,
         block,
-        num_warps=max(block // 1024, 1),
+        num_warps=max(ROW.warps * block // ROW.columns, 1),
     )
     return scores

@@ -12,7 +12,7 @@ from rwkv_peft.ops.norms import HEAD_NORM_EPS
 from rwkv_peft.ops.parameters import Gradients
 
 FORWARD = Tiling(1, 1024)
-BACKWARD = Tiling(1, 512, warps=2, stages=2, programs=2048)
+BACKWARD = Tiling(1, 1024, stages=3, programs=512)
 
 _EPS = tl.constexpr(HEAD_NORM_EPS)
 

@@ -1,4 +1,4 @@
-"""Kernels for `ops.token_mix`: the forward pass of both kinds, and the static kind's backward.
+"""Kernels for `ops.token_mix.token_mix`.
 
 Kernels take a `Shifted` as `source`: standardised, first, weight, bias, and before if there is one.
 """
@@ -11,14 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rwkv_peft.ops.kernels.products import dot
-from rwkv_peft.ops.kernels.tiling import Tiling, padded
+from rwkv_peft.ops.kernels.tiling import Tiling
 from rwkv_peft.ops.parameters import Gradients
 from rwkv_peft.ops.remake import offer_remake
 from rwkv_peft.ops.token_mix import Shifted
 
-FORWARD = Tiling(4, 512)
-DYNAMIC_FORWARD = Tiling(32, 128)
+FORWARD = Tiling(1, 1024)
 BACKWARD = Tiling(1, 512, stages=3, programs=512)
 
 Source = tuple[Tensor, ...]
@@ -53,65 +51,26 @@ def current_and_step(
     return x, h, tl.where(first, before, previous) - h
 
 
-@triton.jit
-def load_probe(
-    z: tl.tensor,
-    part: tl.constexpr,
-    tokens: tl.tensor,
-    rows: int,
-    PARTS: tl.constexpr,
-    RANK: tl.constexpr,
-    RANKS: tl.constexpr,
-) -> tl.tensor:
-    """`[tokens, RANKS]` of `z` `[rows, PARTS, RANK]`."""
-    ranks = tl.arange(0, RANKS)[None, :]
-    return tl.load(z + (tokens * PARTS + part) * RANK + ranks, (tokens < rows) & (ranks < RANK), 0)
-
-
-@triton.jit
-def place_of_up(
-    part: tl.constexpr,
-    columns: tl.tensor,
-    WIDTH: tl.constexpr,
-    RANK: tl.constexpr,
-    RANKS: tl.constexpr,
-) -> tl.tuple:
-    """Offsets and mask `[RANKS, columns]` in `up` `[parts, RANK, WIDTH]`."""
-    ranks = tl.arange(0, RANKS)[:, None]
-    return (part * RANK + ranks) * WIDTH + columns, (ranks < RANK) & (columns < WIDTH)
-
-
 @triton.jit(do_not_specialize=["rows", "length"])
 def token_mix_kernel(
     source: tl.tuple,
     amounts: tl.tuple,
-    z: tl.tensor,
-    up: tl.tensor,
     outputs: tl.tuple,
     rows: int,
     length: int,
     WIDTH: tl.constexpr,
-    RANK: tl.constexpr,
-    RANKS: tl.constexpr,
-    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    tokens = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    _, h, step = current_and_step(source, tokens, columns, rows, length, WIDTH)
+    token = (tl.program_id(0) // across).to(tl.int64)
+    columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    _, h, step = current_and_step(source, token, columns, rows, length, WIDTH)
     # Every load comes before the first store, which the compiler would not move them past.
     mixed = ()
     for part in tl.static_range(len(amounts)):
-        amount = load_vector(amounts[part], columns, WIDTH)
-        if z is not None:
-            at, inside = place_of_up(part, columns, WIDTH, RANK, RANKS)
-            probe = load_probe(z, part, tokens, rows, len(amounts), RANK, RANKS)
-            amount = amount + dot(probe, tl.load(up + at, inside, 0))
-        mixed += ((h + step * amount).to(source[0].dtype.element_ty),)
+        mixed += (h + step * load_vector(amounts[part], columns, WIDTH),)
     for part in tl.static_range(len(amounts)):
-        inside = (tokens < rows) & (columns < WIDTH)
-        tl.store(outputs[part] + tokens * WIDTH + columns, mixed[part], inside)
+        tl.store(outputs[part] + token * WIDTH + columns, mixed[part], columns < WIDTH)
 
 
 @triton.jit
@@ -193,30 +152,13 @@ def source_of(x: Shifted) -> Source:
     return (x.standardised, x.first.view(torch.int8), *x.affine, *before)
 
 
-def rank_options(up: Tensor | None) -> dict[str, int]:
-    rank = 0 if up is None else up.size(1)
-    return {"RANK": rank, "RANKS": padded(rank)}
-
-
-def mix(
-    source: Source, amounts: Sequence[Tensor], z: Tensor | None = None, up: Tensor | None = None
-) -> tuple[Tensor, ...]:
+def mix(source: Source, amounts: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The mixed inputs, each in memory of its own so that it can be freed alone."""
     batch, length, width = source[0].shape
     outputs = tuple(torch.empty_like(source[0]) for _ in amounts)
-    tiling = FORWARD if z is None else DYNAMIC_FORWARD
-    down, across = tiling.grid(batch * length, width)
-    token_mix_kernel[(down * across,)](
-        source,
-        tuple(amounts),
-        z,
-        up,
-        outputs,
-        batch * length,
-        length,
-        width,
-        **rank_options(up),
-        **tiling.options,
+    rows, across = FORWARD.grid(batch * length, width)
+    token_mix_kernel[(rows * across,)](
+        source, tuple(amounts), outputs, rows, length, width, FORWARD.columns, **FORWARD.launch
     )
     return outputs
 
