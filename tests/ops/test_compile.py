@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from rwkv_peft.ops.quantized import WeightFormat
 from rwkv_peft.ops.token_mix import Shifted, dynamic_token_mix
 from rwkv_peft.ops.wkv4 import wkv4
 from rwkv_peft.ops.wkv6 import wkv6
+from rwkv_peft.ops.wkv7 import Wkv7Parameters, wkv7
 
 # The most shared memory that one block may ask for, in KiB: A100, RTX 30, RTX 40, H100.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227}
@@ -52,6 +54,25 @@ def launch_wkv6():
     for size in [64, *others]:
         activations = (leaf(8, 100, 32, size) for _ in "rkvw")
         backward(wkv6(*activations, leaf(32, size), leaf(32, size), backend="triton")[0])
+
+
+def launch_wkv7():
+    hopper = torch.cuda.get_device_capability() == (9, 0)
+    # (head size, chunks side by side, dtype of trained parameters or None if they are frozen)
+    cases = [(64, True, None)]
+    if hopper or torch.cuda.get_device_capability() == (8, 6):
+        cases += [(64, False, torch.float32), (128, False, None)]
+    for size, split, trained in cases:
+        activations = (leaf(8, 100, 32, size) for _ in "rwkva")
+        p = [
+            leaf(32, size, dtype=trained) if trained else leaf(32, size).detach() for _ in range(5)
+        ]
+        with mock.patch.multiple(
+            "rwkv_peft.ops.kernels.wkv7",
+            _splits_documents=mock.Mock(return_value=split),
+            _on_hopper=mock.Mock(return_value=hopper),
+        ):
+            backward(*wkv7(*activations, Wkv7Parameters(*p), backend="triton")[:2])
 
 
 def launch_adamw():
@@ -113,6 +134,7 @@ LAUNCHES = [
     launch_adamw,
     launch_wkv4,
     launch_wkv6,
+    launch_wkv7,
 ]
 
 

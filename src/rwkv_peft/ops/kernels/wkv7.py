@@ -1,8 +1,10 @@
 """Launches the Triton kernels of RWKV-7 and gives them a gradient."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -13,7 +15,15 @@ from rwkv_peft.ops.kernels.wkv7_scan import wkv7_scan_kernel, wkv7_transition_ke
 from rwkv_peft.ops.kernels.wkv7_values import wkv7_output_kernel, wkv7_value_gradient_kernel
 from rwkv_peft.ops.wkv7 import Wkv7Inputs, Wkv7Parameters
 
-X = dict(o={}, v={}, t={}, k={}, s={})
+
+class _Sizes(NamedTuple):
+    """Compile-time constants. The number of heads is not one, so all models share the binaries."""
+
+    N: tl.constexpr  # head size
+    C: tl.constexpr  # tokens per chunk
+    KEYS: tl.constexpr  # channels per program of the key gradient kernel
+    SPLIT: tl.constexpr  # see _splits_documents
+    STAGES: tl.constexpr  # chunks that the scan has in flight
 
 
 class _Ends(NamedTuple):
@@ -37,13 +47,15 @@ class _Maps(NamedTuple):
 
 
 class _Relay(NamedTuple):
-    """From the value gradient kernel to the key gradient kernel."""
+    """The incoming gradients, and what the value gradient kernel hands to the key one."""
 
+    dy: Tensor
+    d_bonus: Tensor
     d_states: Tensor  # [slots, H, value, key]
     u: Tensor  # [B, T, H, value]
     du: Tensor
-    shrink: Tensor  # [B, T, H]
-    radial: Tensor
+    shrink: Tensor  # [B, T, H]: 1 / |k * k_k|
+    radial: Tensor  # [B, T, H]: kk . d_kk
 
 
 class _ParameterShares(NamedTuple):
@@ -56,9 +68,30 @@ class _ParameterShares(NamedTuple):
     r_k: Tensor | None = None
 
 
+def _options(warps: int, registers: int = 255) -> dict[str, int]:
+    # Left to itself, ptxas may spill half the registers to raise occupancy.
+    return {"num_warps": warps, "maxnreg": registers}
+
+
+def _on_hopper(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.get_device_capability(x.device)[0] == 9
+
+
+def _chunk_length(operand: torch.dtype, head_size: int) -> int:
+    """Hopper's fastest products need 64 rows, but larger heads or fp32 overflow the registers.
+
+    Smaller heads stay off those products too: ptxas 12.8 miscompiles them there.
+    """
+    if operand == torch.float32:
+        return 16
+    return 64 if head_size == 64 else 32
+
+
 def _splits_documents(r: Tensor, bounds: Tensor | None, chunk: int) -> bool:
-    """Whether chunks run side by side: a third more work, which pays unless heads fill the card."""
-    rows, length, heads, _ = r.shape
+    """Whether chunks run side by side: more work, which pays unless the heads fill the card."""
+    rows, length, heads, size = r.shape
+    if r.dtype == torch.float32 and size > 64:
+        return True  # carrying such a state takes more shared memory than consumer cards have
     if length <= chunk:
         return False
     if bounds is not None or not r.is_cuda:
@@ -69,22 +102,24 @@ def _splits_documents(r: Tensor, bounds: Tensor | None, chunk: int) -> bool:
 class _Launcher:
     """The grids, buffers and launches for one set of inputs."""
 
-    def __init__(self, inputs: Wkv7Inputs, p: Wkv7Parameters, bounds: Tensor | None) -> None:
-        r = inputs.r
-        self.inputs, self.p, self.bounds = inputs, p, bounds
+    def __init__(self, tensors: Sequence[Tensor], bounds: Tensor | None) -> None:
+        self.inputs, self.p = Wkv7Inputs(*tensors[:5]), Wkv7Parameters(*tensors[5:])
+        r, self.bounds = self.inputs.r, bounds
         _, self.length, self.heads, self.size = r.shape
-        wide = r.dtype == torch.float32
         # fp16 lacks the range for decayed operands.
-        self.operand = torch.float32 if wide else torch.bfloat16
-        self.chunk = X.get("chunk", 16 if wide else 64 if self.size == 64 else 32)
-        self.split = X.get("split", _splits_documents(r, bounds, self.chunk))
+        self.operand = torch.float32 if r.dtype == torch.float32 else torch.bfloat16
+        self.chunk = _chunk_length(self.operand, self.size)
+        self.split = _splits_documents(r, bounds, self.chunk)
         self.documents = document_count(r, bounds)
         self.slots = slot_count(r, bounds, self.chunk)
         self.grid = ((self.slots if self.split else self.documents) * self.heads,)
-        self.tokens = (bounds, self.documents, self.length)
-        # Left to itself, ptxas sometimes spills most registers to raise occupancy.
-        self.sizes = {"H": self.heads, "N": self.size, "C": self.chunk, "maxnreg": 255}
-        self.options = self.sizes | {"num_warps": X.get("warps", 8 if self.size > 64 else 4)}
+        self.warps = 8 if self.size > 64 else 4
+        self.keys = 64 if self.size > 64 else min(self.size, 32)
+        stages = 3 if self.size**2 * self.operand.itemsize <= 8192 else 1
+        self.sizes = _Sizes(
+            *map(tl.constexpr, (self.size, self.chunk, self.keys, self.split, stages))
+        )
+        self.layout = (bounds, self.documents, self.length, self.heads, self.sizes)
 
     def forward(
         self, state: Tensor | None, save: bool
@@ -96,15 +131,7 @@ class _Launcher:
             if self.split:
                 self._scan(None, saved.inverses, ends, saved.states)
         wkv7_output_kernel[self.grid](
-            self.inputs,
-            self.p,
-            ends,
-            saved,
-            y,
-            bonus,
-            *self.tokens,
-            **self.options | X["o"],
-            SPLIT=self.split,
+            self.inputs, self.p, ends, saved, y, bonus, *self.layout, **_options(self.warps)
         )
         return y, bonus, last, saved
 
@@ -115,52 +142,34 @@ class _Launcher:
         if self.split:
             self._scan(dy, saved.inverses, ends, d_states)
         u, du = (torch.empty_like(dy, dtype=self.operand) for _ in range(2))
-        relay = _Relay(d_states, u, du, self._per_token(), self._per_token())
-        d_inputs = Wkv7Inputs(*(torch.empty_like(x) for x in self.inputs))
+        relay = _Relay(dy, d_bonus, d_states, u, du, self._per_token(), self._per_token())
+        dx = Wkv7Inputs(*map(torch.empty_like, self.inputs))
         wkv7_value_gradient_kernel[self.grid](
-            self.inputs,
-            self.p,
-            ends,
-            saved,
-            dy,
-            d_inputs.v,
-            relay,
-            *self.tokens,
-            **self.options | X["v"],
-            SPLIT=self.split,
+            self.inputs, self.p, ends, saved, dx.v, relay, *self.layout, **_options(self.warps)
         )
-        keys = min(self.size, X.get("keys", 32))
-        wkv7_key_gradient_kernel[(self.slots * self.heads * self.size // keys,)](
-            self.inputs,
-            self.p,
-            saved.states,
-            dy,
-            d_bonus,
-            relay,
-            d_inputs,
-            shares,
-            *self.tokens,
-            **self.sizes | X["k"],
-            KEYS=keys,
+        wkv7_key_gradient_kernel[(self.slots * self.heads * self.size // self.keys,)](
+            self.inputs, self.p, saved.states, relay, dx, shares, *self.layout, **_options(4)
         )
-        return d_inputs
+        return dx
 
     def _scan(self, dy: Tensor | None, inverses: Tensor, ends: _Ends, states: Tensor) -> None:
         decay = inverses.new_empty(self.slots, self.heads, self.size, dtype=torch.float32)
         maps = _Maps(decay, self._per_chunk(self.size), self._per_chunk(self.size))
+        # With its operands in shared memory, Hopper has room for a third program on each processor.
+        registers = 168 if self.chunk == 64 and _on_hopper(inverses) else 255
         wkv7_transition_kernel[self.grid](
-            self.inputs, self.p, dy, inverses, maps, *self.tokens, **self.options | X["t"]
+            self.inputs, self.p, dy, inverses, maps, *self.layout, **_options(self.warps, registers)
         )
-        stages = X.get("stages", 3 if states[0, 0].nbytes <= 8192 else 1)
         wkv7_scan_kernel[(self.documents * self.heads,)](
             maps,
             ends,
             states,
             self.bounds,
             self.length,
-            **self.options | X["s"],
-            BACKWARD=dy is not None,
-            STAGES=stages,
+            self.heads,
+            self.sizes,
+            dy is not None,
+            **_options(self.warps),
         )
 
     def _per_token(self) -> Tensor:
@@ -179,7 +188,7 @@ class _Wkv7(torch.autograd.Function):
     def forward(
         ctx: Any, state: Tensor | None, bounds: Tensor | None, *tensors: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        launcher = _Launcher(Wkv7Inputs(*tensors[:5]), Wkv7Parameters(*tensors[5:]), bounds)
+        launcher = _Launcher(tensors, bounds)
         y, bonus, last, saved = launcher.forward(state, save=True)
         assert saved is not None
         ctx.save_for_backward(bounds, *saved, *tensors)
@@ -192,8 +201,8 @@ class _Wkv7(torch.autograd.Function):
         ctx: Any, dy: Tensor | None, d_bonus: Tensor | None, d_last: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         bounds, states, inverses, *tensors = ctx.saved_tensors
-        inputs, p = Wkv7Inputs(*tensors[:5]), Wkv7Parameters(*tensors[5:])
-        launcher = _Launcher(inputs, p, bounds)
+        launcher = _Launcher(tensors, bounds)
+        inputs, p = launcher.inputs, launcher.p
         if dy is None:
             dy = torch.zeros_like(inputs.r)
         if d_bonus is None:
@@ -202,8 +211,8 @@ class _Wkv7(torch.autograd.Function):
             None if d_last is None else d_last.contiguous(),
             launcher.per_document() if ctx.needs_input_grad[0] else None,
         )
-        # Zeros, because packed rows leave some slots unused.
         trained = any(ctx.needs_input_grad[-len(p) :])
+        # Zeros, because packed rows leave some slots unused.
         shares = d_bonus.new_zeros(len(p) if trained else 0, *states.shape[:3])
         d_inputs = launcher.backward(
             _Saved(states, inverses),
@@ -218,13 +227,13 @@ class _Wkv7(torch.autograd.Function):
 def wkv7_triton(
     inputs: Wkv7Inputs, p: Wkv7Parameters, state: Tensor | None, bounds: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    tensors = [x.contiguous() for x in (*inputs, *p)]
+    # Parameters are all bf16 or all fp32, so that there are few enough binaries to check them all.
+    common = torch.bfloat16 if all(x.dtype == torch.bfloat16 for x in p) else torch.float32
+    tensors = [x.contiguous() for x in (*inputs, *(x.to(common) for x in p))]
     if state is not None:
         state = state.float().contiguous()
-    if torch.is_grad_enabled() and any(
-        x is not None and x.requires_grad for x in (state, *tensors)
-    ):
+    needs_gradient = any(x is not None and x.requires_grad for x in (state, *tensors))
+    if needs_gradient and torch.is_grad_enabled():
         outputs: tuple[Tensor, Tensor, Tensor] = _Wkv7.apply(state, bounds, *tensors)
         return outputs
-    launcher = _Launcher(Wkv7Inputs(*tensors[:5]), Wkv7Parameters(*tensors[5:]), bounds)
-    return launcher.forward(state, save=False)[:3]
+    return _Launcher(tensors, bounds).forward(state, save=False)[:3]

@@ -3,15 +3,18 @@
 With a = -kk and b = kk * alpha, a step is S = S diag(decay) + (S a) b^T + v k^T. A trailing
 underscore marks an operand that carries the decay since the chunk's start: r_ and a_ are multiplied
 by it, k_ and b_ are divided by it. 64 steps keep that factor within e^39, which fits bf16.
+
+`x` is the operator's inputs, `p` its parameters and `S` the compile-time sizes.
 """
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from rwkv_peft.ops.kernels.products import dot
 from rwkv_peft.ops.kernels.wkv7_tiles import (
-    dot,
     load_keys,
     load_parameter,
     narrow,
@@ -25,72 +28,105 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 MAX_HALVINGS = tl.constexpr(MAX_LOG_DECAY * math.log2(math.e))
 
 
+class Raw(NamedTuple):
+    """A chunk's [token, key] inputs and its [1, key] parameters, as they lie in memory."""
+
+    w: tl.tensor
+    k: tl.tensor
+    a: tl.tensor
+    r: tl.tensor
+    w0: tl.tensor
+    a0: tl.tensor
+    k_k: tl.tensor
+    k_a: tl.tensor
+    r_k: tl.tensor
+
+
 @triton.jit
-def load_raw(inputs, tile):
-    """w, k, a and r. Past the last token they leave the state as it is."""
-    return (
-        load_keys(inputs.w, tile, float("-inf")),
-        load_keys(inputs.k, tile),
-        load_keys(inputs.a, tile),
-        load_keys(inputs.r, tile),
+def load_raw(x: tl.tuple, p: tl.tuple, tile: tl.tuple, channel: tl.tensor) -> tl.tuple:
+    """Past the last token, the inputs are such as leave the state alone.
+
+    Kernels start every load before they use any: a barrier between two costs a trip to memory.
+    """
+    KEYS: tl.constexpr = tile[3].shape[1]
+    return Raw(
+        load_keys(x.w, tile, float("-inf")),
+        load_keys(x.k, tile),
+        load_keys(x.a, tile),
+        load_keys(x.r, tile),
+        load_parameter(p.w0 + channel, KEYS),
+        load_parameter(p.a0 + channel, KEYS),
+        load_parameter(p.k_k + channel, KEYS),
+        load_parameter(p.k_a + channel, KEYS),
+        load_parameter(p.r_k + channel, KEYS),
     )
 
 
 @triton.jit
-def _sigmoid(x, bias, SCALE: tl.constexpr):
+def _sigmoid(x: tl.tensor, bias: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
     """SCALE * sigmoid(x + bias). A squared rsqrt is two instructions where a division is six."""
-    odds = tl.exp2(widen(x) * -LOG2_E + load_parameter(bias, x.shape[1]) * -LOG2_E)
+    odds = tl.exp2(widen(x) * -LOG2_E + bias.to(tl.float32) * -LOG2_E)
     root = tl.rsqrt(odds * (1 / SCALE) + 1 / SCALE)
     return root * root
 
 
 @triton.jit
-def halvings(w, w0):
-    """-log2 of each step's decay, and its running sum."""
-    step = _sigmoid(w, w0, MAX_HALVINGS)
-    if w.dtype != tl.float32:
-        step = narrow(step, tl.float16)
-    return step, dot(triangle_of_ones(step, "le"), step)
+def key_scale(alpha: tl.tensor, k_a: tl.tensor) -> tl.tensor:
+    return alpha * k_a.to(tl.float32) + (1.0 - k_a.to(tl.float32))
 
 
 @triton.jit
-def key_gates(a, p, channel):
-    """alpha, and the factor that it puts on k."""
-    alpha = _sigmoid(a, p.a0 + channel, 1.0)
-    k_a = load_parameter(p.k_a + channel, a.shape[1])
-    return alpha, alpha * k_a + (1.0 - k_a)
+def inverse_norm(raw: tl.tuple) -> tl.tensor:
+    """What gives k * k_k unit length, [C]. Like F.normalize, it leaves a zero key at zero."""
+    kk = widen(raw.k) * raw.k_k.to(tl.float32)
+    return tl.rsqrt(tl.maximum(tl.sum(kk * kk, 1), 1e-24))
 
 
 @triton.jit
-def operands(raw, p, head, OPERAND: tl.constexpr):
-    """(r_, a_, k_, b_), the whole chunk's decay [1, N], the bonus [C], and 1 / |k * k_k| [C]."""
-    w, k, a, r = raw
-    N: tl.constexpr = k.shape[1]
-    step, total = halvings(w, p.w0 + head * N)
-    k = widen(k)
-    kk = k * load_parameter(p.k_k + head * N, N)
-    shrink = tl.rsqrt(tl.maximum(tl.sum(kk * kk, 1), 1e-24))
-    kk *= shrink[:, None]
+def halvings(raw: tl.tuple) -> tl.tensor:
+    """-log2 of each step's decay."""
+    return _sigmoid(raw.w, raw.w0, MAX_HALVINGS)
+
+
+@triton.jit
+def gates(raw: tl.tuple) -> tl.tuple:
+    """`halvings` as an operand, their running sum, and alpha."""
+    step = narrow(halvings(raw), tl.float32 if raw.w.dtype == tl.float32 else tl.float16)
+    return step, dot(triangle_of_ones(step, "le"), step), _sigmoid(raw.a, raw.a0, 1.0)
+
+
+@triton.jit
+def operands(
+    raw: tl.tuple,
+    step: tl.tensor,
+    total: tl.tensor,
+    alpha: tl.tensor,
+    shrink: tl.tensor,
+    OPERAND: tl.constexpr,
+) -> tl.tuple:
+    """r_, a_, k_ and b_, from the results of `gates` and of `inverse_norm` as [C, 1]."""
+    kk = widen(raw.k) * raw.k_k.to(tl.float32) * shrink
     a_ = narrow(-kk * tl.exp2(step.to(tl.float32) - total), OPERAND)
-    alpha, k_scale = key_gates(a, p, head * N)
-    k *= k_scale
     undone = tl.exp2(total)
     b_ = narrow(kk * alpha * undone, OPERAND)
-    k_ = narrow(k * undone, OPERAND)
-    r = widen(r)
-    bonus = tl.sum(r * k * load_parameter(p.r_k + head * N, N), 1)
-    r_ = narrow(r * tl.exp2(-total), OPERAND)
-    return (r_, a_, k_, b_), tl.exp2(-tl.max(total, 0))[None, :], bonus, shrink
+    k_ = narrow(widen(raw.k) * key_scale(alpha, raw.k_a) * undone, OPERAND)
+    return narrow(widen(raw.r) * tl.exp2(-total), OPERAND), a_, k_, b_
 
 
 @triton.jit
-def pairs(x, y, KEEP: tl.constexpr):
+def chunk_decay(total: tl.tensor) -> tl.tensor:
+    """[1, key]. The running sum only grows, so its largest row is its last."""
+    return tl.exp2(-tl.max(total, 0))[None, :]
+
+
+@triton.jit
+def pairs(x: tl.tensor, y: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
     """One triangle of x y^T, as an operand."""
     return triangle(dot(x, tl.trans(y)).to(x.dtype), KEEP)
 
 
 @triton.jit
-def invert(a_, b_):
+def invert(a_: tl.tensor, b_: tl.tensor) -> tl.tensor:
     """(I - L)^-1, where L is a_ b_^T below the diagonal, by doubling the diagonal blocks.
 
     Every intermediate is a block of the answer, so nothing grows when keys repeat. Powers of L
@@ -110,18 +146,47 @@ def invert(a_, b_):
 
 
 @triton.jit
-def reads(a_, k_, v, inverse, before):
-    """u = S a at each step, [token, value], from the chunk's first state (None for zero)."""
-    direct = dot(pairs(a_, k_, "lt"), v)
-    if before is not None:
-        direct = dot(a_, tl.trans(before), direct)
-    return dot(inverse, direct.to(v.dtype)).to(v.dtype)
+def _recall(
+    solved: tl.tensor,
+    other: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    inverse: tl.tensor,
+    state: tl.tensor,
+    SOLVED: tl.constexpr,
+    OTHER: tl.constexpr,
+) -> tl.tuple:
+    """What two sets of queries get from the state (None for zero) and from the chunk's values.
+
+    The first answer is solved for. Products that share a right operand stand together, which
+    before Hopper halves the time that it occupies registers.
+    """
+    solved_pairs, other_pairs = pairs(solved, keys, SOLVED), pairs(other, keys, OTHER)
+    direct, answer = dot(solved_pairs, values), dot(other_pairs, values)
+    if state is not None:
+        direct, answer = dot(solved, tl.trans(state), direct), dot(other, tl.trans(state), answer)
+    return dot(inverse, direct.to(values.dtype)).to(values.dtype), answer
 
 
 @triton.jit
-def read_gradients(r_, b_, dy, inverse, d_after):
-    """The whole gradient of u, from those of y and of the last state before its decay."""
-    direct = dot(pairs(b_, r_, "ge"), dy)
-    if d_after is not None:
-        direct = dot(b_, tl.trans(d_after), direct)
-    return dot(tl.trans(inverse), direct.to(dy.dtype)).to(dy.dtype)
+def reads(
+    r_: tl.tensor, a_: tl.tensor, k_: tl.tensor, v: tl.tensor, inverse: tl.tensor, before: tl.tensor
+) -> tl.tuple:
+    """u = S a at each step, and the part of y that does not come through u."""
+    return _recall(a_, r_, k_, v, inverse, before, "lt", "le")
+
+
+@triton.jit
+def read_gradients(
+    r_: tl.tensor,
+    k_: tl.tensor,
+    b_: tl.tensor,
+    dy: tl.tensor,
+    inverse: tl.tensor,
+    d_after: tl.tensor,
+) -> tl.tuple:
+    """The mirror of `reads`: du, and the part of dv that does not come through du.
+
+    d_after is the gradient of the chunk's last state before its closing decay.
+    """
+    return _recall(b_, k_, r_, dy, tl.trans(inverse), d_after, "ge", "ge")

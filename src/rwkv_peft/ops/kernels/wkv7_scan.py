@@ -8,67 +8,87 @@ import triton
 import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
-from rwkv_peft.ops.kernels.wkv7_chunk import invert, load_raw, operands, read_gradients, reads
-from rwkv_peft.ops.kernels.wkv7_tiles import (
-    dot,
-    load_state,
-    load_values,
-    locate,
-    square,
-    store_state,
+from rwkv_peft.ops.kernels.products import dot
+from rwkv_peft.ops.kernels.wkv7_chunk import (
+    chunk_decay,
+    gates,
+    inverse_norm,
+    invert,
+    load_raw,
+    operands,
+    read_gradients,
+    reads,
 )
+from rwkv_peft.ops.kernels.wkv7_tiles import load_state, load_values, locate, square, store_state
 
 
 @triton.jit(do_not_specialize=["documents", "length", "H"])
 def wkv7_transition_kernel(
-    inputs, p, dy, inverses, maps, bounds, documents, length, H,
-    N: tl.constexpr, C: tl.constexpr,
-):  # fmt: skip
+    x: tl.tuple,
+    p: tl.tuple,
+    dy: tl.tensor,
+    inverses: tl.tensor,
+    maps: tl.tuple,
+    bounds: tl.tensor,
+    documents: int,
+    length: int,
+    H: int,
+    S: tl.tuple,
+) -> None:
     """Forward, dy is None and `inverses` is written. Backward, it is read."""
     OPERAND: tl.constexpr = inverses.dtype.element_ty
     cell = tl.program_id(0)
-    head = cell % H
-    start, count = chunk_span(cell // H, bounds, documents, length, C)
+    start, count = chunk_span(cell // H, bounds, documents, length, S.C)
     if count == 0:
         return
-    tile = locate((start * H + head) * N, count, H * N, C, N)
-    raw = load_raw(inputs, tile)
+    tile = locate((start * H + cell % H) * S.N, count, H * S.N, S.C, S.N)
+    raw = load_raw(x, p, tile, cell % H * S.N)
     if dy is None:
-        v = load_values(inputs.v, tile).to(OPERAND)
+        v = load_values(x.v, tile).to(OPERAND)
     else:
         d_out = load_values(dy, tile).to(OPERAND)
-        inverse = tl.load(square(inverses, cell, C))
-    decayed, decay, _, _ = operands(raw, p, head, OPERAND)
-    r_, a_, k_, b_ = decayed
-    tl.store(maps.decay + cell.to(tl.int64) * N + tl.arange(0, N)[None, :], decay)
+        inverse = tl.load(square(inverses, cell, S.C))
+
+    step, total, alpha = gates(raw)
+    r_, a_, k_, b_ = operands(raw, step, total, alpha, inverse_norm(raw)[:, None], OPERAND)
+    decay = chunk_decay(total)
     if dy is None:
         inverse = invert(a_, b_)
-        tl.store(square(inverses, cell, C), inverse)
-        u = reads(a_, k_, v, inverse, None)
+        u = reads(r_, a_, k_, v, inverse, None)[0]
         add = dot(tl.trans(u), b_, dot(tl.trans(v), k_)) * decay
     else:
-        du = read_gradients(r_, b_, d_out, inverse, None)
+        du = read_gradients(r_, k_, b_, d_out, inverse, None)[0]
         add = dot(tl.trans(du), a_, dot(tl.trans(d_out), r_))
-    tl.store(square(maps.add, cell, N), add.to(OPERAND))
     mix = dot(tl.trans(dot(inverse, a_).to(OPERAND)), b_) * decay
-    tl.store(square(maps.mix, cell, N), mix.to(OPERAND))
+
+    tl.store(maps.decay + cell.to(tl.int64) * S.N + tl.arange(0, S.N)[None, :], decay)
+    tl.store(square(maps.mix, cell, S.N), mix.to(OPERAND))
+    tl.store(square(maps.add, cell, S.N), add.to(OPERAND))
+    if dy is None:
+        tl.store(square(inverses, cell, S.C), inverse)
 
 
 @triton.jit(do_not_specialize=["length", "H"])
 def wkv7_scan_kernel(
-    maps, ends, states, bounds, length, H,
-    N: tl.constexpr, C: tl.constexpr, BACKWARD: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
+    maps: tl.tuple,
+    ends: tl.tuple,
+    states: tl.tensor,
+    bounds: tl.tensor,
+    length: int,
+    H: int,
+    S: tl.tuple,
+    BACKWARD: tl.constexpr,
+) -> None:
     """Store the state before each chunk, or the gradient of the state before its closing decay."""
     program = tl.program_id(0)
-    _, tokens, slot = document_span(program // H, bounds, length, C)
-    state = load_state(ends.source, program, N)
-    chunks = tl.cdiv(tokens, C)
-    for step in tl.range(chunks, num_stages=STAGES):
-        cell = (slot + (chunks - 1 - step if BACKWARD else step)) * H + program % H
-        mix = tl.load(square(maps.mix, cell, N))
-        add = tl.load(square(maps.add, cell, N))
-        decayed = state * tl.load(maps.decay + cell * N + tl.arange(0, N)[None, :])
-        tl.store(square(states, cell, N), (decayed if BACKWARD else state).to(mix.dtype))
+    _, tokens, slot = document_span(program // H, bounds, length, S.C)
+    state = load_state(ends.source, program, S.N)
+    chunks = tl.cdiv(tokens, S.C)
+    for done in tl.range(chunks, num_stages=S.STAGES):
+        cell = (slot + (chunks - 1 - done if BACKWARD else done)) * H + program % H
+        mix = tl.load(square(maps.mix, cell, S.N))
+        add = tl.load(square(maps.add, cell, S.N))
+        decayed = state * tl.load(maps.decay + cell * S.N + tl.arange(0, S.N)[None, :])
+        tl.store(square(states, cell, S.N), (decayed if BACKWARD else state).to(mix.dtype))
         state = dot(state.to(mix.dtype), tl.trans(mix) if BACKWARD else mix, decayed + add)
     store_state(ends.target, program, state)

@@ -3,10 +3,10 @@
 In a tensor-core tile a thread owns columns 2q and 2q + 1 of every 8, while a wide load hands it 8
 neighbours. The order of the key channels is free as long as every tile agrees, so the kernels
 permute them within each group of 32 until the two coincide. Key tiles then go from memory to the
-products and back without a trip through shared memory, which is a fifth fewer instructions.
+products and back without a trip through shared memory.
 Value channels keep their order.
 
-Operands are bf16, or fp32 for fp32 inputs. Only the bf16 branches use PTX, so Triton's
+Operands are bf16, or fp32 for fp32 inputs. Only the 16-bit branches use PTX, so Triton's
 interpreter runs the rest.
 """
 
@@ -15,26 +15,22 @@ import triton.language as tl
 
 
 @triton.jit
-def dot(x, y, total=None):
-    return tl.dot(x, y, total, input_precision="tf32x3" if x.dtype == tl.float32 else None)
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """x.to(DTYPE) for an fp32 tile, two values an instruction even if they are widened again.
 
-
-@triton.jit
-def narrow(x, DTYPE: tl.constexpr):
-    """x.to(DTYPE), two values an instruction even where the result is widened again."""
-    if tl.bfloat16 == DTYPE:
-        pack: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
-        return tl.inline_asm_elementwise(pack, "=r,f,f", [x], tl.bfloat16, is_pure=False, pack=2)
-    elif tl.float16 == DTYPE:
-        return tl.inline_asm_elementwise(
-            "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", [x], tl.float16, is_pure=False, pack=2
-        )
-    else:
+    Marked impure, or before Hopper Triton computes x anew in the layout of each product.
+    """
+    if tl.float32 == DTYPE:
         return x
+    else:
+        pack: tl.constexpr = "cvt.rn.bf16x2.f32" if tl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32"
+        return tl.inline_asm_elementwise(
+            pack + " $0, $2, $1;", "=r,f,f", [x], DTYPE.value, is_pure=False, pack=2
+        )
 
 
 @triton.jit
-def widen(x):
+def widen(x: tl.tensor) -> tl.tensor:
     """x.to(tl.float32), one instruction a value."""
     if x.dtype == tl.bfloat16:
         unpack: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
@@ -44,7 +40,7 @@ def widen(x):
 
 
 @triton.jit
-def triangle(x, KEEP: tl.constexpr):
+def triangle(x: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
     """Zero x except where its column is "lt", "le", "ge" or "gt" its row."""
     token = tl.arange(0, x.shape[0])
     row, column = token[:, None], token[None, :]
@@ -65,23 +61,22 @@ def triangle(x, KEEP: tl.constexpr):
 
 
 @triton.jit
-def triangle_of_ones(like, KEEP: tl.constexpr):
+def triangle_of_ones(like: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
     """The matrix whose product with `like` is a running sum over its rows."""
     C: tl.constexpr = like.shape[0]
     ones = tl.full((C, C), 1.0, tl.float32).to(like.dtype)
-    if like.dtype != tl.float32 and like.shape[1] * 2 >= C:
-        if like.shape[1] < C:
-            like = tl.join(like, like).permute(0, 2, 1).reshape(C, C)
-        if like.shape[1] == C:
-            # The unused operand lends its layout. Triton would build `ones` in shared memory.
-            ones = tl.inline_asm_elementwise(
-                "mov.b32 $0, $1;", "=r,r,r", [ones, like], like.dtype, is_pure=True, pack=2
-            )
+    if like.shape[1] * 2 == C:
+        like = tl.join(like, like).permute(0, 2, 1).reshape(C, C)
+    if like.dtype != tl.float32 and like.shape[1] == C:
+        # The unused operand lends its layout. Triton would build `ones` in shared memory.
+        ones = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r,r", [ones, like], like.dtype, is_pure=True, pack=2
+        )
     return triangle(ones, KEEP)
 
 
 @triton.jit
-def key_order(KEYS: tl.constexpr):
+def key_order(KEYS: tl.constexpr) -> tl.tensor:
     """The channel that each column of a key tile holds."""
     column = tl.arange(0, KEYS)
     if KEYS >= 32:
@@ -90,7 +85,7 @@ def key_order(KEYS: tl.constexpr):
 
 
 @triton.jit
-def _swap_keys(x):
+def _swap_keys(x: tl.tensor) -> tl.tensor:
     """Apply `key_order`, which is its own inverse, to the columns."""
     if x.shape[1] >= 32:
         groups = x.reshape(x.shape[0], x.shape[1] // 32, 4, 4, 2)
@@ -99,20 +94,22 @@ def _swap_keys(x):
 
 
 @triton.jit
-def locate(first, count, stride, C: tl.constexpr, WIDTH: tl.constexpr):
-    """A [C, WIDTH] tile whose rows are stride apart from element `first`, `count` of them real."""
+def locate(
+    first: tl.tensor, count: tl.tensor, stride: int, C: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tuple:
+    """A [C, WIDTH] tile with `count` real rows. The zeros only carry the shape."""
     return first, count, stride, tl.zeros((C, WIDTH), tl.int1)
 
 
 @triton.jit
-def _rows(x, tile):
+def _rows(x: tl.tensor, tile: tl.tuple) -> tl.tuple:
     first, count, stride, shape = tile
     token = tl.arange(0, shape.shape[0])[:, None]
     return x + first + (token * stride + tl.arange(0, shape.shape[1])[None, :]), token < count
 
 
 @triton.jit
-def _lines(x, tile):
+def _lines(x: tl.tensor, tile: tl.tuple) -> tl.tuple:
     """A tile of 64 tokens as lines of 32 channels, dealt to warps as the tensor cores deal them."""
     first, count, stride, shape = tile
     line = tl.arange(0, 2 * shape.shape[1])[:, None]
@@ -121,19 +118,19 @@ def _lines(x, tile):
 
 
 @triton.jit
-def load_values(x, tile):
+def load_values(x: tl.tensor, tile: tl.tuple) -> tl.tensor:
     pointers, real = _rows(x, tile)
     return tl.load(pointers, real, 0.0)
 
 
 @triton.jit
-def store_values(x, tile, values):
+def store_values(x: tl.tensor, tile: tl.tuple, values: tl.tensor) -> None:
     pointers, real = _rows(x, tile)
     tl.store(pointers, values.to(x.dtype.element_ty), real)
 
 
 @triton.jit
-def load_keys(x, tile, FILLER: tl.constexpr = 0.0):
+def load_keys(x: tl.tensor, tile: tl.tuple, FILLER: tl.constexpr = 0.0) -> tl.tensor:
     WIDTH: tl.constexpr = tile[3].shape[1]
     if tile[3].shape[0] == 64 and WIDTH >= 32:
         pointers, real = _lines(x, tile)
@@ -145,7 +142,7 @@ def load_keys(x, tile, FILLER: tl.constexpr = 0.0):
 
 
 @triton.jit
-def store_keys(x, tile, keys):
+def store_keys(x: tl.tensor, tile: tl.tuple, keys: tl.tensor) -> None:
     WIDTH: tl.constexpr = keys.shape[1]
     if keys.shape[0] == 64 and WIDTH >= 32:
         pointers, real = _lines(x, tile)
@@ -156,20 +153,33 @@ def store_keys(x, tile, keys):
 
 
 @triton.jit
-def load_parameter(x, KEYS: tl.constexpr):
-    """[1, KEYS] in fp32."""
-    return _swap_keys(tl.load(x + tl.arange(0, KEYS)[None, :])).to(tl.float32)
+def load_parameter(x: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    """[1, KEYS]."""
+    return _swap_keys(tl.load(x + tl.arange(0, KEYS)[None, :]))
 
 
 @triton.jit
-def square(x, index, SIDE: tl.constexpr):
+def load_per_token(x: tl.tensor, count: tl.tensor, H: int, C: tl.constexpr) -> tl.tensor:
+    """[C, 1] from a [tokens, H] tensor."""
+    token = tl.arange(0, C)[:, None]
+    return tl.load(x + token * H, token < count, 0.0)
+
+
+@triton.jit
+def store_per_token(x: tl.tensor, count: tl.tensor, H: int, values: tl.tensor) -> None:
+    token = tl.arange(0, values.shape[0])
+    tl.store(x + token * H, values, token < count)
+
+
+@triton.jit
+def square(x: tl.tensor, index: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
     """Pointers to a matrix of one of the kernels' own [..., SIDE, SIDE] buffers."""
     side = tl.arange(0, SIDE)
     return x + index.to(tl.int64) * (SIDE * SIDE) + (side[:, None] * SIDE + side[None, :])
 
 
 @triton.jit
-def load_state(x, index, N: tl.constexpr):
+def load_state(x: tl.tensor, index: tl.tensor, N: tl.constexpr) -> tl.tensor:
     """One of the caller's [..., value, key] states, or zeros if there are none."""
     if x is None:
         return tl.zeros((N, N), tl.float32)
@@ -178,6 +188,6 @@ def load_state(x, index, N: tl.constexpr):
 
 
 @triton.jit
-def store_state(x, index, state):
+def store_state(x: tl.tensor, index: tl.tensor, state: tl.tensor) -> None:
     if x is not None:
         tl.store(square(x, index, state.shape[0]), _swap_keys(state))

@@ -1,6 +1,6 @@
 """The RWKV-7 kernels that produce [token, value] tiles: y going forward, u, du and dv going back.
 
-With SPLIT a program does one chunk, given its states by wkv7_scan. Otherwise it walks a whole
+With S.SPLIT a program does one chunk, given its states by wkv7_scan. Otherwise it walks a whole
 document and carries the state itself, which is less work when there are enough heads to fill
 the card.
 """
@@ -9,8 +9,13 @@ import triton
 import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
+from rwkv_peft.ops.kernels.products import dot
 from rwkv_peft.ops.kernels.wkv7_chunk import (
+    chunk_decay,
+    gates,
+    inverse_norm,
     invert,
+    key_scale,
     load_raw,
     operands,
     pairs,
@@ -18,11 +23,11 @@ from rwkv_peft.ops.kernels.wkv7_chunk import (
     reads,
 )
 from rwkv_peft.ops.kernels.wkv7_tiles import (
-    dot,
     load_state,
     load_values,
     locate,
     square,
+    store_per_token,
     store_state,
     store_values,
     widen,
@@ -30,99 +35,119 @@ from rwkv_peft.ops.kernels.wkv7_tiles import (
 
 
 @triton.jit
-def _span(index, bounds, documents, length, C: tl.constexpr, SPLIT: tl.constexpr):
+def _span(
+    index: tl.tensor, bounds: tl.tensor, documents: int, length: int, S: tl.tuple
+) -> tl.tuple:
     """The first token, number of tokens and first slot of a chunk or of a document."""
-    if SPLIT:
-        start, tokens = chunk_span(index, bounds, documents, length, C)
+    if S.SPLIT:
+        start, tokens = chunk_span(index, bounds, documents, length, S.C)
         return start, tokens, index.to(tl.int64)
     else:
-        return document_span(index, bounds, length, C)
+        return document_span(index, bounds, length, S.C)
 
 
 @triton.jit
-def _store_per_token(x, count, values, H):
-    token = tl.arange(0, values.shape[0])
-    tl.store(x + token * H, values, token < count)
+def _bonus(raw: tl.tuple, alpha: tl.tensor) -> tl.tensor:
+    k = widen(raw.k) * key_scale(alpha, raw.k_a)
+    return tl.sum(k * widen(raw.r) * raw.r_k.to(tl.float32), 1)
 
 
 @triton.jit(do_not_specialize=["documents", "length", "H"])
 def wkv7_output_kernel(
-    inputs, p, ends, saved, y, bonus, bounds, documents, length, H,
-    N: tl.constexpr, C: tl.constexpr, SPLIT: tl.constexpr,
-):  # fmt: skip
+    x: tl.tuple,
+    p: tl.tuple,
+    ends: tl.tuple,
+    saved: tl.tuple,
+    y: tl.tensor,
+    bonus: tl.tensor,
+    bounds: tl.tensor,
+    documents: int,
+    length: int,
+    H: int,
+    S: tl.tuple,
+) -> None:
     OPERAND: tl.constexpr = tl.float32 if y.dtype.element_ty == tl.float32 else tl.bfloat16
     program = tl.program_id(0)
     head = program % H
-    start, tokens, slot = _span(program // H, bounds, documents, length, C, SPLIT)
-    if not SPLIT:
-        state = load_state(ends.source, program, N)
-    for chunk in tl.range(tl.cdiv(tokens, C), num_stages=1, disable_licm=True):
-        place, count = (start + chunk * C) * H + head, tokens - chunk * C
-        tile, cell = locate(place * N, count, H * N, C, N), (slot + chunk) * H + head
-        raw = load_raw(inputs, tile)
-        v = load_values(inputs.v, tile).to(OPERAND)
-        if SPLIT:
-            inverse = tl.load(square(saved.inverses, cell, C))
-            before = tl.load(square(saved.states, cell, N))
-        decayed, decay, chunk_bonus, _ = operands(raw, p, head, OPERAND)
-        r_, a_, k_, b_ = decayed
-        _store_per_token(bonus + place, count, chunk_bonus, H)
-        if not SPLIT:
-            inverse, before = invert(a_, b_), state.to(OPERAND)
-            if saved is not None:
-                tl.store(square(saved.inverses, cell, C), inverse)
-                tl.store(square(saved.states, cell, N), before)
+    start, tokens, slot = _span(program // H, bounds, documents, length, S)
+    if not S.SPLIT:
+        state = load_state(ends.source, program, S.N)
+    for chunk in tl.range(tl.cdiv(tokens, S.C), num_stages=1, disable_licm=True):
+        place, count = (start + chunk * S.C) * H + head, tokens - chunk * S.C
+        tile, cell = locate(place * S.N, count, H * S.N, S.C, S.N), (slot + chunk) * H + head
+        raw = load_raw(x, p, tile, head * S.N)
+        v = load_values(x.v, tile).to(OPERAND)
+        if S.SPLIT:
+            inverse = tl.load(square(saved.inverses, cell, S.C))
+            before = tl.load(square(saved.states, cell, S.N))
 
-        u = reads(a_, k_, v, inverse, before)
-        on_v, on_u = pairs(r_, k_, "le"), pairs(r_, b_, "le")
-        store_values(y, tile, dot(on_u, u, dot(on_v, v, dot(r_, tl.trans(before)))))
-        if not SPLIT:
+        step, total, alpha = gates(raw)
+        r_, a_, k_, b_ = operands(raw, step, total, alpha, inverse_norm(raw)[:, None], OPERAND)
+        store_per_token(bonus + place, count, H, _bonus(raw, alpha))
+        if not S.SPLIT:
+            decay, inverse, before = chunk_decay(total), invert(a_, b_), state.to(OPERAND)
+            if saved is not None:
+                tl.store(square(saved.inverses, cell, S.C), inverse)
+                tl.store(square(saved.states, cell, S.N), before)
+
+        u, direct = reads(r_, a_, k_, v, inverse, before)
+        store_values(y, tile, dot(pairs(r_, b_, "le"), u, direct))
+        if not S.SPLIT:
             state = dot(tl.trans(u), b_, dot(tl.trans(v), k_, state)) * decay
-    if not SPLIT:
+    if not S.SPLIT:
         store_state(ends.target, program, state)
 
 
 @triton.jit(do_not_specialize=["documents", "length", "H"])
 def wkv7_value_gradient_kernel(
-    inputs, p, ends, saved, dy, dv, relay, bounds, documents, length, H,
-    N: tl.constexpr, C: tl.constexpr, SPLIT: tl.constexpr,
-):  # fmt: skip
+    x: tl.tuple,
+    p: tl.tuple,
+    ends: tl.tuple,
+    saved: tl.tuple,
+    dv: tl.tensor,
+    relay: tl.tuple,
+    bounds: tl.tensor,
+    documents: int,
+    length: int,
+    H: int,
+    S: tl.tuple,
+) -> None:
     """Write dv, and in `relay` what the key gradients need."""
     OPERAND: tl.constexpr = saved.states.dtype.element_ty
     program = tl.program_id(0)
     head = program % H
-    start, tokens, slot = _span(program // H, bounds, documents, length, C, SPLIT)
-    if not SPLIT:
-        d_state = load_state(ends.source, program, N)
-    chunks = tl.cdiv(tokens, C)
-    for step in tl.range(chunks, num_stages=1, disable_licm=True):
-        chunk = chunks - 1 - step
-        place, count = (start + chunk * C) * H + head, tokens - chunk * C
-        tile, cell = locate(place * N, count, H * N, C, N), (slot + chunk) * H + head
-        raw = load_raw(inputs, tile)
-        v = load_values(inputs.v, tile).to(OPERAND)
-        d_out = load_values(dy, tile).to(OPERAND)
-        inverse = tl.load(square(saved.inverses, cell, C))
-        before = tl.load(square(saved.states, cell, N))
-        if SPLIT:
-            d_after = tl.load(square(relay.d_states, cell, N))
-        decayed, decay, _, shrink = operands(raw, p, head, OPERAND)
-        r_, a_, k_, b_ = decayed
-        _store_per_token(relay.shrink + place, count, shrink, H)
-        if not SPLIT:
-            d_state *= decay
-            d_after = d_state.to(OPERAND)
-            tl.store(square(relay.d_states, cell, N), d_after)
+    start, tokens, slot = _span(program // H, bounds, documents, length, S)
+    if not S.SPLIT:
+        d_state = load_state(ends.source, program, S.N)
+    chunks = tl.cdiv(tokens, S.C)
+    for done in tl.range(chunks, num_stages=1, disable_licm=True):
+        chunk = chunks - 1 - done
+        place, count = (start + chunk * S.C) * H + head, tokens - chunk * S.C
+        tile, cell = locate(place * S.N, count, H * S.N, S.C, S.N), (slot + chunk) * H + head
+        raw = load_raw(x, p, tile, head * S.N)
+        v, dy = load_values(x.v, tile).to(OPERAND), load_values(relay.dy, tile).to(OPERAND)
+        inverse = tl.load(square(saved.inverses, cell, S.C))
+        before = tl.load(square(saved.states, cell, S.N))
+        if S.SPLIT:
+            d_after = tl.load(square(relay.d_states, cell, S.N))
 
-        u = reads(a_, k_, v, inverse, before)
-        store_values(relay.u, tile, u)
-        du = read_gradients(r_, b_, d_out, inverse, d_after)
+        step, total, alpha = gates(raw)
+        shrink = inverse_norm(raw)
+        r_, a_, k_, b_ = operands(raw, step, total, alpha, shrink[:, None], OPERAND)
+        store_per_token(relay.shrink + place, count, H, shrink)
+        if not S.SPLIT:
+            d_state *= chunk_decay(total)
+            d_after = d_state.to(OPERAND)
+            tl.store(square(relay.d_states, cell, S.N), d_after)
+
+        du, direct = read_gradients(r_, k_, b_, dy, inverse, d_after)
         store_values(relay.du, tile, du)
+        store_values(dv, tile, dot(pairs(k_, a_, "gt"), du, direct))
+        u = reads(r_, a_, k_, v, inverse, before)[0]
+        store_values(relay.u, tile, u)
         # kk . d_kk over the whole head: a . da and b . db both equal u . du.
-        _store_per_token(relay.radial + place, count, 2.0 * tl.sum(widen(u) * widen(du), 1), H)
-        on_dy, on_du = pairs(k_, r_, "ge"), pairs(k_, a_, "gt")
-        store_values(dv, tile, dot(on_du, du, dot(on_dy, d_out, dot(k_, tl.trans(d_after)))))
-        if not SPLIT:
-            d_state = dot(tl.trans(du), a_, dot(tl.trans(d_out), r_, d_state))
-    if not SPLIT:
+        store_per_token(relay.radial + place, count, H, 2.0 * tl.sum(widen(u) * widen(du), 1))
+        if not S.SPLIT:
+            d_state = dot(tl.trans(du), a_, dot(tl.trans(dy), r_, d_state))
+    if not S.SPLIT:
         store_state(ends.target, program, d_state)

@@ -1,0 +1,215 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rwkv_peft.ops.wkv7 import Wkv7Parameters, wkv7
+from tests.accuracy import (
+    TOLERANCE,
+    assert_last_row_stands_alone,
+    assert_matches,
+    bounds_of,
+    document_spans,
+    outputs_and_gradients,
+    relative_rms,
+)
+
+# Ranges of the raw decay, drawn afresh for each token and channel.
+MIXED, SLOW, STRONG = (-8, 8), (-10, -6), (4, 8)
+
+
+def step_by_step(r, w, k, v, a, state, bounds, **p):
+    decay = torch.exp(-math.exp(-0.5) * torch.sigmoid(w + p["w0"]))
+    alpha = torch.sigmoid(a + p["a0"])
+    kk = k * p["k_k"]
+    kk = kk / kk.norm(dim=-1, keepdim=True).clamp_min(1e-12)
+    k = k * (1 + (alpha - 1) * p["k_a"])
+    ys, states = [], []
+    for document, (row, start, end) in enumerate(document_spans(r, bounds)):
+        s = r.new_zeros(*r.shape[2:], r.shape[3]) if state is None else state[document]
+        steps = (x[row, start:end, :, None] for x in (r, decay, k, v, kk, kk * alpha))
+        for r_t, decay_t, k_t, v_t, kk_t, erased_t in zip(*steps, strict=True):
+            s = s * decay_t - (s * kk_t).sum(-1, keepdim=True) * erased_t + v_t.mT * k_t
+            ys.append((s * r_t).sum(-1))
+        states.append(s)
+    bonus = (r * k * p["r_k"]).sum(-1)
+    return {"y": torch.stack(ys).view(r.shape), "bonus": bonus, "state": torch.stack(states)}
+
+
+def operator(backend, state, bounds, **tensors):
+    p = Wkv7Parameters(*(tensors.pop(name) for name in Wkv7Parameters._fields))
+    outputs = wkv7(**tensors, p=p, state=state, bounds=bounds, backend=backend)
+    return dict(zip(("y", "bonus", "state"), outputs, strict=True))
+
+
+def draw(shape, decays=MIXED, *, lengths=None, dtype=torch.float32, device="cpu"):
+    torch.manual_seed(shape[1])
+    rows, _, heads, size = shape
+    wide = torch.promote_types(dtype, torch.float32)
+    activations = {name: torch.randn(shape) for name in "rkva"}
+    activations["w"] = torch.empty(shape).uniform_(*decays)
+    spreads = {"w0": (0, 0.5), "a0": (0, 0.5), "k_k": (0.7, 0.1), "k_a": (1, 0.1), "r_k": (0, 0.1)}
+    others = {name: torch.normal(*spread, (heads, size)) for name, spread in spreads.items()}
+    others["state"] = torch.randn(len(lengths) if lengths else rows, heads, size, size)
+    return (
+        {name: x.to(device, dtype) for name, x in activations.items()}
+        | {name: x.to(device, wide) for name, x in others.items()}
+        | {"bounds": bounds_of(lengths, device) if lengths else None}
+    )
+
+
+def with_similar_keys(inputs, noise):
+    """Every key is the first plus some noise: the hard case for the triangular inverse."""
+    return inputs | {"k": inputs["k"][:, :1] + noise * inputs["k"]}
+
+
+def check(backend, inputs):
+    assert_matches(step_by_step, partial(operator, backend), inputs, TOLERANCE[inputs["r"].dtype])
+
+
+@pytest.fixture
+def kernels():
+    return pytest.importorskip("rwkv_peft.ops.kernels.wkv7")
+
+
+@pytest.fixture(params=["chunks side by side", "whole documents"])
+def either_schedule(request, kernels, monkeypatch):
+    monkeypatch.setattr(kernels, "_splits_documents", lambda *_: "chunks" in request.param)
+
+
+@pytest.fixture
+def long_chunks(kernels, monkeypatch, device):
+    """Gives fp32 under the interpreter the tiles that bf16 has on a card."""
+    if device.type == "cpu":
+        monkeypatch.setattr(kernels, "_chunk_length", lambda *_: 64)
+
+
+@pytest.mark.parametrize("length", [1, 2, 17, 100, 1024])
+def test_reference_matches_the_recurrence(length):
+    check("torch", draw((2, length, 2, 6), dtype=torch.float64))
+
+
+@pytest.mark.parametrize("decays", [MIXED, SLOW, STRONG])
+def test_reference_is_accurate_in_fp32(decays):
+    check("torch", with_similar_keys(draw((1, 100, 2, 8), decays), 0.1))
+
+
+@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.integers(0, 70), min_size=1, max_size=4).filter(sum), st.floats(-8, 50))
+def test_reference_holds_for_any_documents_and_decay(lengths, strongest):
+    inputs = draw((1, sum(lengths), 1, 3), (-8, strongest), lengths=lengths, dtype=torch.float64)
+    check("torch", inputs)
+
+
+@pytest.mark.parametrize("length", [1, 17, 100, 1024])
+def test_kernels_match_the_recurrence(length, long_chunks, device):
+    check("triton", draw((2 if length == 17 else 1, length, 1, 16), device=device))
+
+
+def test_kernels_permute_and_split_the_keys(either_schedule, long_chunks, device):
+    check("triton", draw((1, 70, 1, 64), (-6, 1), device=device))
+
+
+def test_kernels_work_in_short_chunks(device):
+    check("triton", draw((1, 20, 2, 32), device=device) | {"state": None})
+
+
+@pytest.mark.parametrize("decays", [SLOW, STRONG])
+def test_kernels_hold_when_keys_repeat(decays, long_chunks, device):
+    check("triton", with_similar_keys(draw((1, 70, 1, 16), decays, device=device), 0.0))
+
+
+def test_kernels_restart_at_each_document(either_schedule, long_chunks, device):
+    check("triton", draw((1, 135, 1, 16), SLOW, lengths=[0, 1, 64, 0, 70, 0], device=device))
+
+
+def test_kernels_accept_zero_keys(device):
+    """They have no direction to scale to unit length."""
+    inputs = draw((1, 9, 1, 16), device=device)
+    inputs["k"][:, 3:6] = 0
+    check("triton", inputs)
+
+
+def test_kernels_tune_a_state_shared_by_the_rows(device):
+    """An expanded first state, frozen parameters, and no use of the bonus or the last state."""
+    inputs = draw((2, 20, 1, 16), SLOW, device=device)
+    shared = inputs.pop("state")[:1].requires_grad_()
+    gradients = [
+        torch.autograd.grad(run(state=shared.expand(2, -1, -1, -1), **inputs)["y"].sum(), shared)[0]
+        for run in (partial(operator, "triton"), step_by_step)
+    ]
+    assert relative_rms(*gradients) < 1e-5
+
+
+def test_kernels_run_without_gradients(either_schedule, device):
+    inputs = draw((1, 20, 1, 16), device=device)
+    actual, expected = operator("triton", **inputs), step_by_step(**inputs)
+    assert all(relative_rms(actual[name], expected[name]) < 1e-5 for name in expected)
+
+
+def test_kernels_save_two_tensors_of_input_size(long_chunks, device):
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    inputs = draw((1, 64, 1, 64), dtype=dtype, device=device)
+    inputs["r"].requires_grad_()
+    given_ = {x.data_ptr() for x in inputs.values() if x is not None}
+    saved = [x for x in operator("triton", **inputs)["y"].grad_fn.saved_tensors if x is not None]
+    assert sum(x.nbytes for x in saved if x.data_ptr() not in given_) == 2 * inputs["r"].nbytes
+
+
+def on_the_card(shape, decays=MIXED, **options):
+    return draw(shape, decays, **{"dtype": torch.bfloat16, "device": "cuda"} | options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [1, 17, 100, 1024])
+@pytest.mark.parametrize("decays", [MIXED, SLOW, STRONG])
+def test_bf16_on_the_card(length, decays, either_schedule):
+    check("triton", on_the_card((1, length, 4, 64), decays))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("noise", [0.0, 0.3])
+def test_similar_keys_on_the_card(noise, either_schedule):
+    check("triton", with_similar_keys(on_the_card((2, 300, 8, 64), SLOW), noise))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (64, {"lengths": [0, 1, 128, 0, 71, 0]}),
+        (64, {"dtype": torch.float16}),
+        (64, {"dtype": torch.float32}),
+        (16, {}),
+        (32, {}),
+        (128, {}),
+    ],
+)
+def test_other_layouts_on_the_card(size, options, either_schedule):
+    check("triton", on_the_card((1, 200, 4, size), (-8, 2), **options))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("decays", [MIXED, SLOW])
+def test_errors_do_not_grow_with_length(decays, either_schedule):
+    inputs = on_the_card((1, 32768, 2, 64), decays)
+    reference, kernels = partial(operator, "torch"), partial(operator, "triton")
+    assert_matches(reference, kernels, inputs, TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.gpu
+def test_results_repeat_exactly(either_schedule):
+    inputs = on_the_card((4, 777, 32, 64))
+    first, second = (outputs_and_gradients(partial(operator, "triton"), inputs) for _ in range(2))
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.gpu
+def test_rows_beyond_32_bit_offsets(either_schedule):
+    p = Wkv7Parameters(*torch.full((5, 64, 64), 0.5, device="cuda"))
+    assert_last_row_stands_alone(
+        lambda *xs: wkv7(*xs, p, backend="triton")[0], inputs=5, row=(16384, 64, 64)
+    )
