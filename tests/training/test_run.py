@@ -207,11 +207,11 @@ def test_epoch_begin_carries_on_in_the_same_folder_with_new_data(job):
 
 def test_a_run_that_died_before_its_first_save_is_not_in_the_way(job, monkeypatch):
     def run_out(*args):
-        raise torch.OutOfMemoryError
+        raise MemoryError
 
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(step.Stepper, "step", run_out)
-        assert job.train("--PISSA --epoch_steps 2 --lora_r 8") == 2
+        job.train("--PISSA --epoch_steps 2 --lora_r 8")
     assert job.train("--PISSA --epoch_steps 2 --lora_r 4") == 0
     assert {min(tensor.shape) for tensor in job.weights("init_lora.pth").values()} == {4}
 
