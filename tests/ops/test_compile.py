@@ -80,6 +80,16 @@ def launch_adamw():
     adamw_(AdamBuffers(*[flat] * 4, working), AdamRates(1e-4, 0, 0.9, 0.99, 1e-8), flat, "triton")
 
 
+def launch_host_rows():
+    from rwkv_peft.ops.kernels import host_rows
+
+    table, working = leaf(4096, 2560, dtype=torch.float32), leaf(4096, 2560)
+    host_rows.launch_fetch_rows(working, table[:, 0] > 0, working)
+    host_rows.launch_add_rows(table, table, table)
+    rates = AdamRates(1e-4, 0, 0.9, 0.99, 1e-8)
+    host_rows.launch_adamw_rows(AdamBuffers(*[table] * 4, working), table, rates, table)
+
+
 def launch_dequantize():
     for name in ["nf4", "int8", *["fp8"] * (torch.cuda.get_device_capability() >= (8, 9))]:
         weight_format, shape = WeightFormat(name, fused=True), (2048, 7168)
@@ -99,7 +109,7 @@ def launch_mixes():
 def launch_gates_and_loss():
     x, affine = leaf(8, 128, 2048), Affine(leaf(2048), leaf(2048))
     x = gated_head_norm(x.view(8, 128, 32, 64), affine, x, fused=True)
-    x = squared_relu(sigmoid_blend(x, x, x, affine.bias, fused=True), fused=True)
+    x = squared_relu(sigmoid_blend(x, x, x, affine.bias, fused=True)[0], fused=True)
     targets = torch.empty(8, 128, dtype=torch.int64, device="meta")
     head_loss(x, leaf(65536, 2048), targets, 1.0, fused=True).loss.backward()
 
@@ -132,6 +142,7 @@ LAUNCHES = [
     launch_fp8,
     launch_dequantize,
     launch_adamw,
+    launch_host_rows,
     launch_wkv4,
     launch_wkv6,
     launch_wkv7,

@@ -17,7 +17,7 @@ from rwkv_peft.errors import UserError
 
 FORMAT_VERSION = 1
 
-_METHODS = (*ADAPTER_METHODS, "state", "lisa", "full")
+_METHODS = (*ADAPTER_METHODS, "meft", "state", "lisa", "full")
 _MAX_RECORD_BYTES = 2**20
 _RUNS, _RUN_LENGTH = 4, 8192
 
@@ -34,6 +34,8 @@ class AdapterRecord:
     lora_r: int | None = None
     lora_alpha: float | None = None
     start_fingerprint: str | None = None
+    meft_topk: int | None = None
+    meft_experts: int | None = None
 
     def write(self, checkpoint: Path) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
@@ -114,7 +116,9 @@ def _is_valid(name: str, values: Mapping[str, Any]) -> bool:
             return type(value) in (int, float) and 0 < value < math.inf
         case "start_fingerprint" if values["method"] == "pissa" and values.get("lora_r"):
             return isinstance(value, str)
-        case "lora_alpha" | "start_fingerprint":
+        case "meft_topk" | "meft_experts" if values["method"] == "meft":
+            return type(value) is int and value >= 0
+        case "lora_alpha" | "start_fingerprint" | "meft_topk" | "meft_experts":
             return value is None
         case _:
             return isinstance(value, str)

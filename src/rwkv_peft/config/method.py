@@ -1,5 +1,6 @@
 """How a model is tuned, how a saved adapter is read, and how it is merged."""
 
+import re
 from dataclasses import dataclass, fields
 
 from rwkv_peft.config.setting import setting
@@ -13,6 +14,8 @@ QUANT_CHOICES = ("none", "int8", "nf4", "fp4", "4bit", "fp8")
 DEFAULT_RANK = 8
 DEFAULT_ALPHA = 32.0
 DEFAULT_PARTS = ("att", "ln", "time")
+DEFAULT_NEURONS = 4096
+DEFAULT_TOPK = 64
 
 # The methods that read each setting; every method reads those not listed.
 _READ_BY = {
@@ -26,6 +29,7 @@ _READ_BY = {
     "pissa_init": ("pissa",),
     "lisa_r": ("lisa",),
     "lisa_k": ("lisa",),
+    **{f"meft_{name}": ("meft",) for name in ("neurons", "topk", "layers", "experts", "on_gpu")},
 }
 
 
@@ -44,7 +48,7 @@ class MethodSettings:
     peft: str = setting(
         "none",
         "How to tune. none trains every weight, unless the states are tuned.",
-        choices=("none", "lora", "pissa", "lisa", "miss"),
+        choices=("none", "lora", "pissa", "lisa", "miss", "meft"),
     )
     state_tune: bool = setting(False, "Train each layer's initial state, alone or with an adapter.")
     lora_r: int | None = setting(
@@ -68,12 +72,28 @@ class MethodSettings:
     pissa_init: str = setting("", "PiSSA's starting point (init_lora.pth), instead of an SVD.")
     lisa_r: int = setting(2, "Layers that LISA trains at a time.", minimum=1)
     lisa_k: int = setting(100, "Optimizer steps between LISA's draws.", minimum=1)
+    meft_neurons: int | None = setting(
+        None, "Neurons that MEFT adds to a layer; 4096 if not given.", minimum=1, maximum=2**20
+    )
+    meft_topk: int | None = setting(
+        None, "Neurons that each token uses; 64 if not given. 0 is all, and can merge.", minimum=0
+    )
+    meft_layers: tuple[str, ...] | None = setting(
+        None, "The layers that MEFT adapts, counted from 0, as in 3,12-23; all if not given."
+    )
+    meft_experts: int | None = setting(
+        None,
+        "A router picks this many of sqrt(neurons) groups for each token; no router if not given.",
+        minimum=0,
+    )
+    meft_on_gpu: bool = setting(False, "Train MEFT in GPU memory: faster, if there is room.")
     quant: str | None = setting(
         None, "Keep the frozen linear layers in this format; 4bit is fp4.", choices=QUANT_CHOICES
     )
 
     def __post_init__(self) -> None:
         _check_alpha(self.lora_alpha if self.peft == "lora" else None)
+        self.meft_ranges()
         if self.lora_parts == ():
             raise UserError(
                 "--lora_parts names no part. Give some, as in att,ffn, or leave it out."
@@ -102,6 +122,20 @@ class MethodSettings:
         """Whether the run saves a whole model, rather than an adapter or states."""
         return self.name in ("full", "lisa")
 
+    def meft_ranges(self) -> list[range] | None:
+        """The layers that `meft_layers` names. None is all of them."""
+        text = " ".join(("all",) if self.meft_layers is None else self.meft_layers)
+        if text.strip().lower() == "all":
+            return None
+        words = re.findall(r"[^\s,\[\]]+", text)
+        found = [re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", word) for word in words]
+        ranges = [range(int(m[1]), int(m[2] or m[1]) + 1) if m else range(0) for m in found]
+        if not ranges or not all(ranges):
+            raise UserError(
+                f"--meft_layers {text!r} is not a list of layers. Write it like 3,12-23, or all."
+            )
+        return ranges
+
     def unread(self) -> list[str]:
         """Names of the settings that were changed but mean nothing to this method."""
         return [
@@ -122,7 +156,7 @@ class AdapterSettings:
 
     adapter: str = setting(
         "",
-        "A LoRA, PiSSA, MiSS or state file.",
+        "A LoRA, PiSSA, MiSS, MEFT or state file.",
         aliases=("lora_checkpoint", "state_checkpoint"),
     )
     type: str | None = setting(

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 # At the default rank and alpha, each rate moves a weight by some 2e-5 to 5e-5 a step. States
 # start at zero and must reach values near 1.
 RATES = {"lora": 2e-4, "pissa": 1e-4, "miss": 5e-5, "lisa": 5e-5, "full": 2e-5, "state": 0.1}
+RATES["meft"] = 2e-4
 NEW_MODEL_RATE = 6e-4
 NEW_MODEL_BATCH = 16
 

@@ -82,7 +82,7 @@ def _contiguous_like(tensor: Tensor) -> Tensor:
 @contextmanager
 def decoding(model: RWKV, sampling: SamplingSettings, cuda_graph: bool = True) -> Iterator[Decoder]:
     """A decoder for the length of the block, after which the card has its memory back."""
-    graphs = GraphRunner(model.device, cuda_graph)
+    graphs = GraphRunner(model.device, cuda_graph and model.capturable)
     try:
         with without_dropout(model):
             yield Decoder(model, sampling, graphs)

@@ -54,6 +54,12 @@ class _Job:
         return MergedWeights(self.base.tensors, self.saved)
 
     @property
+    def shape(self) -> ModelShape:
+        """Of the tuned model, which MEFT's neurons widen."""
+        added = self.saved.meft.neurons if self.saved.meft else 0
+        return replace(self.base.shape, dim_ffn=self.base.shape.dim_ffn + added)
+
+    @property
     def states(self) -> list[str]:
         return [name for name in self.weights if part_of(name) == "state"]
 
@@ -110,7 +116,7 @@ def _gguf(job: _Job) -> None:
     _refuse_states(job, "llama.cpp")
     path = job.claim(job.output)
     dtype = _dtype(job, "fp16")
-    write_gguf(path, job.base.shape, job.weights, _vocabulary(job), DTYPES[dtype])
+    write_gguf(path, job.shape, job.weights, _vocabulary(job), DTYPES[dtype])
     logger.info("Wrote %s in %s. To try it: llama-cli -m %s", path, dtype, path)
 
 
@@ -124,7 +130,7 @@ def _huggingface(job: _Job) -> None:
             check_output(folder / name, job.inputs)
     stored = job.weights.stored_dtype("head.weight")
     dtype = _dtype(job, {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(stored, "fp32"))
-    write_folder(folder, job.base.shape, job.weights, _vocabulary(job), DTYPES[dtype])
+    write_folder(folder, job.shape, job.weights, _vocabulary(job), DTYPES[dtype])
     after = "" if job.base.shape.major == 4 else ", after `import fla`"
     logger.info("Wrote %s in %s. AutoModelForCausalLM loads it%s.", folder, dtype, after)
 

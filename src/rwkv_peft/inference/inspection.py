@@ -12,6 +12,7 @@ from rwkv_peft.checkpoints.record import AdapterRecord, fingerprint
 from rwkv_peft.data.corpus import probes, release
 from rwkv_peft.data.token_files import binidx_paths, read_binidx
 from rwkv_peft.errors import UserError
+from rwkv_peft.methods.meft import is_table, saved_meft
 from rwkv_peft.methods.parts import layer_of, linear_of, part_of
 from rwkv_peft.methods.pissa import start_beside
 
@@ -30,6 +31,8 @@ def inspect_file(spec: str) -> Facts:
         return {"kind": "state", **_state(tensors), **_provenance(path), **_storage(tensors)}
     if all(name.endswith((".init_lora_A", ".init_lora_B")) for name in tensors):
         return {"kind": "PiSSA starting point", **_low_rank(tensors), **_storage(tensors)}
+    if any(map(is_table, tensors)):
+        return {"kind": "adapter", **_meft(path, tensors), **_storage(tensors)}
     if all(map(_may_be_in_an_adapter, tensors)):
         return {"kind": "adapter", **_adapter(path, tensors), **_storage(tensors)}
     stranger = next(name for name in tensors if not _may_be_in_an_adapter(name))
@@ -111,6 +114,19 @@ def _adapter(path: Path, tensors: Mapping[str, Tensor]) -> Facts:
         **_low_rank(tensors),
         **({"alpha": record.lora_alpha if record else None} if "lora" in method else {}),
         "also_trained": ", ".join(others) or "nothing",
+        **_provenance(path),
+    }
+
+
+def _meft(path: Path, tensors: Mapping[str, Tensor]) -> Facts:
+    record, sizes = AdapterRecord.read(path), saved_meft(tensors, 0, 0)
+    return {
+        "method": "meft",
+        "neurons": sizes.neurons,
+        "n_layer": len(sizes.layers),
+        "topk": record.meft_topk if record else None,
+        "experts": record.meft_experts if record else None,
+        "also_trained": ", ".join(sorted(set(map(part_of, tensors)) - {"adapter"})) or "nothing",
         **_provenance(path),
     }
 

@@ -15,6 +15,7 @@ from rwkv_peft.checkpoints.record import AdapterRecord, fingerprint, record_path
 from rwkv_peft.checkpoints.write import write_tensors
 from rwkv_peft.methods.adapters import Lora
 from rwkv_peft.methods.layout import check_quant, load_weights, overlay
+from rwkv_peft.methods.meft import initial_tables
 from rwkv_peft.methods.merging import MergedWeights, write_merged
 from rwkv_peft.methods.parts import layer_of, state_names
 from rwkv_peft.methods.pissa import START_FILE, Start, compute_start
@@ -112,7 +113,7 @@ class Tuned:
 
     @cached_property
     def record(self) -> AdapterRecord:
-        plan, adapter = self.plan, self.plan.layout.adapter
+        plan, adapter, meft = self.plan, self.plan.layout.adapter, self.plan.layout.meft
         alpha = adapter.alpha if isinstance(adapter, Lora) else None
         return AdapterRecord(
             method=plan.method,
@@ -123,6 +124,8 @@ class Tuned:
             lora_r=adapter.rank if adapter else None,
             lora_alpha=alpha if plan.method == "lora" else None,
             start_fingerprint=fingerprint(self.start.tensors) if self.start else None,
+            meft_topk=meft.topk if meft else None,
+            meft_experts=meft.experts if meft else None,
         )
 
 
@@ -156,6 +159,8 @@ def _new_weights(plan: ModelPlan, seed: int) -> dict[str, Tensor]:
 
 def _new_adapters(plan: ModelPlan, model: RWKV, seed: int) -> dict[str, Tensor]:
     """Drawn on the host, so that every rank and device starts alike."""
+    if plan.layout.meft:
+        return initial_tables(plan.layout.meft, plan.shape.n_embd, seed)
     if plan.layout.adapter is None:
         return {}
     generator = torch.Generator().manual_seed(seed)

@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.adapters import Adapter
+from rwkv_peft.methods.meft import is_table
 from rwkv_peft.methods.pissa import Start, residual
+from rwkv_peft.models.meft import Meft, MeftBranch
 from rwkv_peft.models.rwkv import RWKV
 from rwkv_peft.models.shape import ModelShape
 from rwkv_peft.ops.backend import Backend
+from rwkv_peft.ops.host_rows import host_like
 from rwkv_peft.ops.quantized import WeightFormat, row_slices
 
 _FP8_CAPABILITY = (8, 9)
@@ -30,6 +33,7 @@ class Layout:
     quant: str = "none"
     trained: frozenset[str] = frozenset()
     dropout: float = 0.0
+    meft: Meft | None = None
 
     def skeleton(self, dtype: torch.dtype, backend: Backend = "torch") -> RWKV:
         """The model on the meta device, every tensor in its final shape and dtype."""
@@ -40,6 +44,10 @@ class Layout:
                 layer.adapter = self.adapter.computing_in(dtype)
                 for key, dims in self.adapter.shapes(*size).items():
                     _assign(layer, key, torch.empty(dims, device="meta"), trained=False)
+        if self.meft:
+            for index in self.meft.layers:
+                branch = MeftBranch(self.meft, self.shape.n_embd)
+                model.get_submodule(f"blocks.{index}.ffn").meft = branch
         for name, parameter in list(model.named_parameters()):
             trained = name in self.trained
             stored = dtype if _is_multiplied(name, parameter) and not trained else torch.float32
@@ -81,7 +89,10 @@ def load_weights(
         if layer.scales is not None:
             layer.scales = torch.empty_like(layer.scales, device=device)
     for name, parameter in sorted(model.named_parameters(), key=lambda x: x[1].requires_grad):
-        room = torch.empty_like(parameter, device=device)
+        if stays_on_host(model, name):
+            room = host_like(parameter, device)
+        else:
+            room = torch.empty_like(parameter, device=device)
         _assign(model, name, room, trained=parameter.requires_grad)
     residuals = {f"{linear}.weight": linear for linear in (start.linears if start else ())}
     for name, parameter in model.named_parameters():
@@ -98,8 +109,14 @@ def load_weights(
         torch.cuda.empty_cache()
 
 
+def stays_on_host(model: RWKV, name: str) -> bool:
+    """Whether this parameter is one of MEFT's offloaded tables."""
+    branch = model.get_submodule(name.rpartition(".")[0]) if is_table(name) else None
+    return isinstance(branch, MeftBranch) and branch.meft.on_host
+
+
 def _fill(parameter: Tensor, values: Tensor) -> None:
-    alike = values.dtype == parameter.dtype and values.is_contiguous()
+    alike = values.dtype == parameter.dtype and values.is_contiguous() and not parameter.is_pinned()
     if alike and values.is_cpu and parameter.is_cpu and not parameter.requires_grad:
         parameter.data = values  # Stays mapped: no anonymous memory.
         return

@@ -28,12 +28,13 @@ def load_for_inference(
         saved = SavedAdapter("full", {}, quant=canonical_quant(settings.quant) or "none")
     check_quant(saved.quant, device)
     states = base.shape.has_time_state or holds_states(saved.tensors)
-    if dtype == torch.float32 and saved.quant == "none":
+    if dtype == torch.float32 and saved.quant == "none" and not saved.meft:
         # Folding the adapter in is faster, but only fp32 keeps all of its update.
         model = Layout(base.shape, states=states).skeleton(dtype, backend)
         load_weights(model, MergedWeights(base.tensors, saved), None, device)
     else:
-        layout = Layout(base.shape, saved.adapter, tuple(saved.linears), states, saved.quant)
+        adapted = tuple(saved.linears)
+        layout = Layout(base.shape, saved.adapter, adapted, states, saved.quant, meft=saved.meft)
         model = layout.skeleton(dtype, backend)
         load_weights(model, overlay(saved.tensors, base.tensors), saved.start, device)
     return model.eval()

@@ -15,6 +15,7 @@ from rwkv_peft.checkpoints.write import write_tensors
 from rwkv_peft.config.method import AdapterSettings, MergeSettings
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.adapters import Factors
+from rwkv_peft.methods.meft import check_mergeable, widened
 from rwkv_peft.methods.parts import holds_states, linear_of, part_of
 from rwkv_peft.methods.pissa import residual
 from rwkv_peft.methods.saved import NAMES, SavedAdapter, open_adapter
@@ -42,6 +43,8 @@ class MergedWeights(Mapping[str, Tensor]):
     def __init__(
         self, base: Mapping[str, Tensor], saved: SavedAdapter, device: torch.device = _CPU
     ) -> None:
+        if saved.meft:
+            check_mergeable(saved.meft)
         self._base, self._saved, self._device = base, saved, device
         self._adapted = set(saved.linears)
         states = (name for name in saved.tensors if part_of(name) == "state")
@@ -57,10 +60,18 @@ class MergedWeights(Mapping[str, Tensor]):
         return name in self._names
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.cast(name, torch.float32) if self._changes(name) else self._base[name]
+        if self._changes(name) or (self._saved.meft and part_of(name) == "ffn"):
+            return self.cast(name, torch.float32)
+        return self._base[name]
 
     def cast(self, name: str, dtype: torch.dtype) -> Tensor:
         """The merged tensor on the host, rounded once."""
+        merged = self._folded(name, dtype)
+        if self._saved.meft is None:
+            return merged
+        return widened(name, merged, self._saved.meft, self._saved.tensors)
+
+    def _folded(self, name: str, dtype: torch.dtype) -> Tensor:
         source = self._source(name)
         if not self._changes(name) and source.dtype == dtype:
             return source

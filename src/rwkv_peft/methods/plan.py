@@ -17,6 +17,7 @@ from rwkv_peft.errors import UserError
 from rwkv_peft.methods.adapters import Adapter, Lora, Miss
 from rwkv_peft.methods.layout import Layout
 from rwkv_peft.methods.lisa import Lisa
+from rwkv_peft.methods.meft import choose_meft, describe, table_shapes
 from rwkv_peft.methods.parts import holds_states, layer_of, linear_of, part_of, state_names
 from rwkv_peft.methods.pissa import START_FILE, Start, read_start
 from rwkv_peft.methods.saved import NAMES, SavedAdapter, open_adapter, require_states
@@ -103,8 +104,10 @@ class ModelPlan:
             words.append("on " + " and ".join(_parts(f"{name}.weight" for name in layout.adapted)))
         if self.lisa:
             words.append(f"{self.lisa.layers} layers at a time for {self.lisa.period} steps")
+        if layout.meft:
+            words.append(describe(layout.meft))
         beside = [part for part in _parts(layout.trained) if part != "adapter"]
-        if self.method in defaults.ADAPTER_METHODS and beside:
+        if (self.method in defaults.ADAPTER_METHODS or layout.meft) and beside:
             words.append("with " + " ".join(beside))
         if layout.quant != "none":
             words.append(f"{layout.quant} base")
@@ -181,6 +184,10 @@ def _layout(
         trained |= {f"{linear}.{key}" for linear in linears for key in adapter.shapes(0, 0)}
     if settings.state_tune:
         trained |= set(state_names(shape.n_layer))
+    meft = None
+    if settings.peft == "meft":
+        meft = choose_meft(settings, shape, loaded.meft if loaded else None)
+        trained |= set(table_shapes(meft, shape.n_embd))
     return Layout(
         shape,
         adapter,
@@ -188,6 +195,7 @@ def _layout(
         states=holds_states([*names, *trained, *(loaded.tensors if loaded else ())]),
         quant=loaded.quant if loaded else canonical_quant(settings.quant) or "none",
         trained=frozenset(trained),
+        meft=meft,
     )
 
 
@@ -199,6 +207,8 @@ def _check_method(settings: MethodSettings, shape: ModelShape, untrained: bool) 
             "State tuning needs a trained model: in a new one the state does not reach the output. "
             "Give --load_model."
         )
+    if settings.peft == "meft" and untrained:
+        raise UserError("MEFT adds to a trained model, and trains nothing else. Give --load_model.")
     if settings.peft == "lisa" and settings.lisa_r > shape.n_layer:
         raise UserError(
             f"--lisa_r is {settings.lisa_r}, but the model has {shape.n_layer} layers. Lower it."
@@ -268,7 +278,7 @@ def _chosen(
     usable = {name for name in names if part_of(name) not in ("unused", "state")}
     if settings.trains_weights:
         return usable
-    if settings.name == "state":
+    if settings.name in ("state", "meft"):
         return set()
     parts, inherited = set(), set()
     if settings.lora_parts is not None or settings.train_parts is not None:

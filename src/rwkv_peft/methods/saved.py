@@ -13,6 +13,7 @@ from rwkv_peft.checkpoints.record import AdapterRecord, fingerprint, record_path
 from rwkv_peft.config.method import AdapterSettings, canonical_quant
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.adapters import Adapter, Factors, Lora, Miss
+from rwkv_peft.methods.meft import is_table, saved_meft, table_shapes
 from rwkv_peft.methods.parts import holds_states, layer_of, linear_of, part_of, state_names
 from rwkv_peft.methods.pissa import (
     START_FILE,
@@ -21,6 +22,7 @@ from rwkv_peft.methods.pissa import (
     resembles_principal_part,
     start_beside,
 )
+from rwkv_peft.models.meft import Meft
 from rwkv_peft.models.shape import ModelShape
 
 _log = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ NAMES = {
     "lora": "LoRA",
     "pissa": "PiSSA",
     "miss": "MiSS",
+    "meft": "MEFT",
     "state": "state tuning",
     "lisa": "LISA",
     "full": "full tuning",
@@ -45,6 +48,7 @@ class SavedAdapter:
     start: Start | None = None
     quant: str = "none"
     record: AdapterRecord | None = None
+    meft: Meft | None = None
 
     @property
     def linears(self) -> list[str]:
@@ -82,7 +86,9 @@ def open_adapter(
         settings = replace(settings, type=expected)
     method = _method(path, tensors, settings, record)
     rank = _rank(tensors)
-    _check_tensors(path, tensors, Miss(rank) if method == "miss" else Lora(rank, rank), base)
+    meft = _meft(path, tensors, record) if method == "meft" else None
+    kind = meft or (Miss(rank) if method == "miss" else Lora(rank, rank))
+    _check_tensors(path, tensors, kind, base)
     if record:
         _check_record(path, record, rank, base)
     elif method == "lora" and rank and not settings.method:
@@ -94,6 +100,7 @@ def open_adapter(
         _start(path, settings, record, base) if method == "pissa" and rank else None,
         _quant(path, settings, record, may_quantize),
         record,
+        meft,
     )
     if saved.start and (saved.start.rank, {*saved.start.linears}) != (rank, {*saved.linears}):
         raise _other_start(path, saved.start)
@@ -111,8 +118,20 @@ def require_states(shape: ModelShape) -> None:
 
 
 def _adapted_linears(tensors: Mapping[str, Tensor]) -> list[str]:
-    owners = (name.rpartition(".")[0] for name in tensors if part_of(name) == "adapter")
-    return list(dict.fromkeys(owners))
+    names = (name for name in tensors if part_of(name) == "adapter" and not is_table(name))
+    return list(dict.fromkeys(name.rpartition(".")[0] for name in names))
+
+
+def _meft(path: Path, tensors: Mapping[str, Tensor], record: AdapterRecord | None) -> Meft:
+    if record is None or record.meft_topk is None or record.meft_experts is None:
+        raise UserError(
+            f"{path} is a MEFT adapter, and only its record says how many neurons a token uses. "
+            f"Put its run's {record_path(path).name} beside it."
+        )
+    meft = saved_meft(tensors, record.meft_topk, record.meft_experts)
+    if record.meft_experts and record.meft_experts >= meft.groups:
+        raise _other_record(path, f"says {record.meft_experts} experts")
+    return meft
 
 
 def _refuse_other_files(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -165,6 +184,8 @@ def _refuse_unmarked_pissa(path: Path, tensors: Mapping[str, Tensor], base: Mode
 
 
 def _possible_methods(tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
+    if any(map(is_table, tensors)):
+        return ("meft",)
     if any(name.endswith(".disha") for name in tensors):
         return ("miss",)
     if _adapted_linears(tensors):
@@ -181,7 +202,7 @@ def _rank(tensors: Mapping[str, Tensor]) -> int:
 
 
 def _check_tensors(
-    path: Path, tensors: Mapping[str, Tensor], adapter: Adapter, base: ModelFile
+    path: Path, tensors: Mapping[str, Tensor], adapter: Adapter | Meft, base: ModelFile
 ) -> None:
     expected = _expected_shapes(tensors, adapter, base)
     fix = "Check that the base is the model that it was trained on."
@@ -207,13 +228,16 @@ def _check_tensors(
 
 
 def _expected_shapes(
-    tensors: Mapping[str, Tensor], adapter: Adapter, base: ModelFile
+    tensors: Mapping[str, Tensor], adapter: Adapter | Meft, base: ModelFile
 ) -> dict[str, tuple[int, ...]]:
     """What the file must hold, given the layers that it touches."""
     shapes = {name: tuple(base.tensors[name].shape) for name in tensors if name in base.tensors}
+    if isinstance(adapter, Meft):
+        tables = table_shapes(adapter, base.shape.n_embd).items()
+        shapes |= {name: dims for name, dims in tables if layer_of(name) < base.shape.n_layer}
     for linear in _adapted_linears(tensors):
         weight = f"{linear}.weight"
-        if linear_of(weight) and weight in base.tensors:
+        if linear_of(weight) and weight in base.tensors and not isinstance(adapter, Meft):
             for name, size in adapter.shapes(*base.tensors[weight].shape).items():
                 shapes[f"{linear}.{name}"] = size
     if holds_states(tensors):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rwkv_peft.models.context import Context
+from rwkv_peft.models.meft import Lookup, MeftBranch
 from rwkv_peft.models.parts import HalfBlock, Norm
 from rwkv_peft.models.shape import ModelShape
 from rwkv_peft.models.v4 import TimeMix4
@@ -33,12 +34,19 @@ class LayerState(NamedTuple):
 class ChannelMix(HalfBlock):
     def __init__(self, shape: ModelShape) -> None:
         super().__init__(shape, shape.channel_mix_shapes())
+        self.meft: MeftBranch | None = None
 
-    def forward(self, x: Shifted, residual: Tensor, context: Context) -> Tensor:
+    def forward(
+        self, x: Shifted, residual: Tensor, context: Context, lookup: Lookup | None = None
+    ) -> Tensor:
         """The residual stream with this branch added."""
         gated = self.shape.major < 7
         for_key, *for_receptance = self.mixed(x, "kr" if gated else "k", context)
+        if lookup is not None:
+            lookup.search(for_key)
         value: Tensor = self.value(self.key(for_key, context), context, squared=True)
+        if lookup is not None:
+            value = value + lookup.output().view_as(value)
         if not gated:
             return residual + value
         gate = self.receptance(*for_receptance, context)
@@ -83,6 +91,7 @@ class Block(nn.Module):
         self, x: Tensor, first_values: Tensor | None, state: LayerState | None, context: Context
     ) -> tuple[Tensor, Tensor | None, LayerState | None]:
         att_shift, wkv, ffn_shift = state or (None, None, None)
+        lookup = None if self.ffn.meft is None else Lookup(self.ffn.meft, x, context.fused)
         x, standardised = standardise(x, fused=context.fused)
         for_att = Shifted(standardised, self.ln1.affine, context.first, att_shift, context.remake)
         branch, wkv, first_values = self.att(for_att, wkv, first_values, context)
@@ -91,7 +100,7 @@ class Block(nn.Module):
         x, standardised = standardise(x, branch, fused=context.fused)
         # Making the channel mix's one or two inputs again would save too little for its cost.
         for_ffn = Shifted(standardised, self.ln2.affine, context.first, ffn_shift)
-        x = self._dropped(self.ffn(for_ffn, x, context), context, 2)
+        x = self._dropped(self.ffn(for_ffn, x, context, lookup), context, 2)
         state = LayerState(for_att.last(), wkv, for_ffn.last()) if context.carry else None
         return x, first_values, state
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from rwkv_peft.models.block import Block, LayerState
 from rwkv_peft.models.context import Context
 from rwkv_peft.models.linear import Linear
+from rwkv_peft.models.meft import MeftBranch
 from rwkv_peft.models.parts import Norm, placeholder
 from rwkv_peft.models.shape import ModelShape
 from rwkv_peft.ops.backend import Backend
@@ -34,7 +35,7 @@ class Embedding(nn.Module):
 
 class OutputNorm(Norm):
     def forward(self, x: Tensor) -> Tensor:
-        return layer_norm(x, self.affine).to(x.dtype)
+        return layer_norm(x, self.affine)
 
 
 class Head(nn.Module):
@@ -80,6 +81,11 @@ class RWKV(nn.Module):
         """Whether the work around the recurrence runs on Triton kernels."""
         return self.backend == "triton"
 
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can hold a pass. Without Triton, the host picks out MEFT's rows."""
+        return self.fused or not any(isinstance(part, MeftBranch) for part in self.modules())
+
     def linears(self) -> dict[str, Linear]:
         """The blocks' linear layers, which adapters and quantization apply to."""
         return {name: part for name, part in self.named_modules() if isinstance(part, Linear)}
@@ -122,7 +128,7 @@ class RWKV(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """`[..., D]` to `[..., vocab_size]`."""
-        return linear(hidden[None], Matrix(self.head.weight))[0]
+        return linear(hidden, Matrix(self.head.weight))
 
     def loss(self, hidden: Tensor, targets: Tensor, weight: float | Tensor = 1.0) -> HeadLoss:
         """`weight` times the summed loss of the `targets` `[B, T]` that count."""

@@ -8,7 +8,7 @@ import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -72,7 +72,9 @@ class Activations:
 
 def measure_activations(skeleton: RWKV, rows: int, length: int) -> Activations:
     """For a batch of `[rows, length]`. `skeleton` is on the meta device, and is used up."""
-    kinds = [_kind(block) for block in skeleton.blocks]
+    # Below the first block that trains, nothing is kept.
+    trains = (any(p.requires_grad for p in block.parameters()) for block in skeleton.blocks)
+    kinds = list(zip(map(_kind, skeleton.blocks), accumulate(trains, max), strict=True))
     samples = sorted({kinds.index(kind) for kind in kinds})
     skeleton.blocks = nn.ModuleList(skeleton.blocks[layer] for layer in samples)
     for parameter in skeleton.parameters():

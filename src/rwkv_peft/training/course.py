@@ -18,7 +18,7 @@ _FREE = {
     *("wandb", "tensorboard", "enable_progress_bar"),
     # These change speed, memory and at most rounding.
     *("accelerator", "strategy", "op", "grad_cp", "gpu_memory", "ds_bucket_mb", "cuda_graph"),
-    "pack",
+    *("pack", "meft_on_gpu"),
 }
 # Compared by what they come to, so that files can move and the batch can be spread differently.
 _RESOLVED = {

@@ -74,6 +74,8 @@ def choose_hardware(settings: TrainSettings, shape: ModelShape) -> Hardware:
         backend = choose_backend(flags.op, device, DTYPES[precision], shape.major, shape.head_size)
     strategy = _strategy(flags.strategy, devices * num_nodes)
     hardware = Hardware(device_type, precision, backend, devices, num_nodes, strategy, flags)
+    if settings.method.peft == "meft":
+        _check_meft(hardware, settings)
     if hardware.zero_stage:
         _check_deepspeed(hardware, settings)
     if flags.gpu_memory is not None and device_type == "cpu":
@@ -160,6 +162,20 @@ def _strategy(requested: str, world_size: int) -> str:
     if requested != "auto":
         _log.info("--strategy %s has nothing to share on one device: training directly.", requested)
     return "single"
+
+
+def _check_meft(hardware: Hardware, settings: TrainSettings) -> None:
+    if hardware.strategy != "single":
+        raise UserError(
+            "MEFT trains on one device, with its own offload: neither DDP nor DeepSpeed can share "
+            "its tables. Use --devices 1 without --strategy, and --accumulate_grad_batches for a "
+            "larger batch."
+        )
+    if settings.optimizer.optimizer != "adamw":
+        raise UserError(
+            f"MEFT updates fp32 moments row by row, so --optimizer {settings.optimizer.optimizer} "
+            "does not work with it. Leave --optimizer out."
+        )
 
 
 def _check_deepspeed(hardware: Hardware, settings: TrainSettings) -> None:

@@ -10,12 +10,15 @@ import torch
 
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.errors import UserError
+from rwkv_peft.methods.meft import is_table
 from rwkv_peft.methods.plan import ModelPlan
 from rwkv_peft.models.rwkv import RWKV
+from rwkv_peft.ops.host_rows import GRADIENTS_IN_FLIGHT
 from rwkv_peft.training import long_context
 from rwkv_peft.training.activations import Activations, measure_activations
 from rwkv_peft.training.flat import Layout
 from rwkv_peft.training.hardware import Hardware
+from rwkv_peft.training.host_memory import table_bytes
 
 GIB = 2**30
 # The CUDA context, which is outside torch's allocator and outside every figure here.
@@ -26,6 +29,8 @@ _FIXED_BYTES = GIB // 10
 _FRAGMENTATION = 1.05
 # How far off a prediction may be. Within it a run is tried, and half of it is kept spare.
 _ERROR = 0.1
+# --grad_cp 1 keeps the last block, and with it the working copies, if it takes no more than this.
+_LEAN = 1.04
 # The inputs, outputs and temporaries of the graphs that pass a state and its gradient along.
 _STATES_IN_FLIGHT = 10
 
@@ -86,7 +91,15 @@ class Workload:
             return self._zero_usage(work)
         layout = Layout.of(self._whole, self.settings, recomputed_blocks)
         trained = (item for item in self._whole.named_parameters() if item[1].requires_grad)
-        return Usage(self.frozen_bytes, sum(layout.bytes_of(*item) for item in trained), work)
+        flat = sum(layout.bytes_of(name, p) for name, p in trained if not is_table(name))
+        return Usage(self.frozen_bytes, flat + self._meft_bytes(), work)
+
+    def _meft_bytes(self) -> int:
+        meft, width = self.model.layout.meft, self.model.shape.n_embd
+        if meft is None:
+            return 0
+        held = 0 if meft.on_host else table_bytes(meft, width, self.hardware.dtype)
+        return held + GRADIENTS_IN_FLIGHT * 4 * meft.neurons * width
 
     def _state_bytes(self) -> int:
         if not self.settings.hardware.long_context:
@@ -220,6 +233,8 @@ class MemoryPlan:
             flags = {**recompute, **smaller.changes}
             words = " ".join(f"--{name} {value}" for name, value in flags.items())
             return f"With {words} it should take {smaller.least() / GIB:.1f} GiB."
+        if meft := load.model.layout.meft:
+            return "Lower --meft_neurons." if meft.on_host else "Leave --meft_on_gpu out."
         if load.settings.method.trains_weights:
             return "Train an adapter (--lora), or try --strategy deepspeed_stage_3_offload."
         return "Use a smaller model or --lora_r, or try --strategy deepspeed_stage_3_offload."
@@ -238,6 +253,8 @@ def plan_memory(
     if hardware.device_type == "cpu":
         return MemoryPlan(load, choices[0])
     available = _available(settings)
+    if settings.hardware.grad_cp == "1" and sum(load.usage(layers - 1)) < _LEAN * load.least():
+        choices = [layers - 1, layers]
     fitting = (n for n in choices if available is None or _fits(sum(load.usage(n)), available))
     recomputed = next(fitting, choices[-1])
     memory = MemoryPlan(load, recomputed, load.usage(recomputed), available)

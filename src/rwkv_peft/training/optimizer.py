@@ -68,17 +68,22 @@ class FlatAdamW:
         self._placement.fabric.backward(loss)
 
     def update(self, totals: Totals, lr: float, weight_decay: float) -> Verdict:
-        grads = [self._placement.add_up(cohort.grad) for cohort in self._cohorts.values()]
-        norm = torch.stack([squared_norm(grad) for grad in grads]).sum().sqrt()
+        norm = torch.stack([squared_norm(grad) for grad in self._gradients()]).sum().sqrt()
         verdict = totals.judge(norm, self._layout.grouping.settings.grad_clip)
         for cohort in self._cohorts.values():
             cohort.update(verdict, lr, weight_decay, self._placement.hardware.backend)
         return verdict
 
+    def _gradients(self) -> list[Tensor]:
+        return [self._placement.add_up(cohort.grad) for cohort in self._cohorts.values()]
+
+    def _is_flat(self, name: str) -> bool:
+        return True
+
     def follow_selection(self) -> None:
         wanted: dict[str, dict[str, nn.Parameter]] = {}
         for name, parameter in self._tuned.model.named_parameters():
-            if parameter.requires_grad:
+            if parameter.requires_grad and self._is_flat(name):
                 key = ".".join(name.split(".")[:2]) if name in self._tuned.switched else ALWAYS
                 wanted.setdefault(key, {})[name] = parameter
         for key in self._cohorts.keys() - wanted.keys():

@@ -16,6 +16,7 @@ from rwkv_peft.methods.plan import INIT_FILE, ModelPlan, plan_model
 from rwkv_peft.training.course import course_of
 from rwkv_peft.training.folder import RunFolder, check_replaceable, earlier_work
 from rwkv_peft.training.hardware import Hardware, choose_hardware, is_first_rank
+from rwkv_peft.training.host_memory import check_meft
 from rwkv_peft.training.metrics import steps_before
 from rwkv_peft.training.resume import (
     Origin,
@@ -68,6 +69,8 @@ def plan_run(settings: TrainSettings, model: ModelPlan | None = None) -> RunPlan
     else:
         hardware = choose_hardware(settings, model.shape)
         data = open_training_data(settings, model)
+    if model.layout.meft:
+        check_meft(model.layout.meft, model.shape.n_embd, settings, hardware)
     _check_reports(settings, data)
     schedule = _schedule(settings, data, hardware.world_size)
     origin = Origin(

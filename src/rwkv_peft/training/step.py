@@ -16,6 +16,7 @@ from rwkv_peft.models.rwkv import RWKV
 from rwkv_peft.ops.graph import GraphRunner, Tensors
 from rwkv_peft.training.flat import Layout
 from rwkv_peft.training.guard import LossScale, Totals
+from rwkv_peft.training.host_optimizer import SparseAdamW
 from rwkv_peft.training.long_context import ChunkedPass
 from rwkv_peft.training.module import RWKVModule
 from rwkv_peft.training.optimizer import FlatAdamW, Updater
@@ -65,9 +66,8 @@ class Stepper:
         self._updater = _make_updater(tuned, placement, settings)
         self._scale = LossScale(hardware.precision == "fp16", placement.device)
         # DeepSpeed communicates from hooks inside the passes, which a replay would not call.
-        self.graphs = GraphRunner(
-            placement.device, settings.hardware.cuda_graph and not hardware.zero_stage
-        )
+        capturable = tuned.model.capturable and not hardware.zero_stage
+        self.graphs = GraphRunner(placement.device, settings.hardware.cuda_graph and capturable)
         self._chunked = None
         if settings.hardware.long_context:
             updater = self._updater
@@ -167,4 +167,5 @@ def _make_updater(tuned: Tuned, placement: Placement, settings: TrainSettings) -
         from rwkv_peft.training.zero import ZeroAdamW
 
         return ZeroAdamW(module, layout.grouping, placement)
-    return FlatAdamW(module, tuned, layout, placement)
+    updater = SparseAdamW if tuned.plan.layout.meft else FlatAdamW
+    return updater(module, tuned, layout, placement)
