@@ -11,7 +11,7 @@ from rwkv_peft.models.linear import Linear
 from rwkv_peft.models.meft import MeftBranch
 from rwkv_peft.models.parts import Norm, placeholder
 from rwkv_peft.models.shape import ModelShape
-from rwkv_peft.ops.backend import Backend
+from rwkv_peft.ops.backend import Backend, fuses
 from rwkv_peft.ops.dropout import draw_seed
 from rwkv_peft.ops.embedding import embedding
 from rwkv_peft.ops.head_loss import HeadLoss, head_loss
@@ -79,7 +79,7 @@ class RWKV(nn.Module):
     @property
     def fused(self) -> bool:
         """Whether the work around the recurrence runs on Triton kernels."""
-        return self.backend == "triton"
+        return fuses(self.backend)
 
     @property
     def capturable(self) -> bool:

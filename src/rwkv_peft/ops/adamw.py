@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rwkv_peft.ops.backend import Backend
+from rwkv_peft.ops.backend import Backend, fuses
 
 # The torch path works in pieces, so that its temporaries stay small.
 _CPU_PIECE = 2**20
@@ -45,7 +45,7 @@ def adamw_(buffers: AdamBuffers, rates: AdamRates, controls: Tensor, backend: Ba
     `controls` is fp32 `[4]`: 1 to update or 0 to skip, the gradient's factor, and the bias
     corrections 1 / (1 - beta1^t) and 1 / sqrt(1 - beta2^t). A skip only zeroes the gradient.
     """
-    if backend != "torch":
+    if fuses(backend):
         from rwkv_peft.ops.kernels.adamw import launch_adamw
 
         launch_adamw(*buffers, controls, rates)

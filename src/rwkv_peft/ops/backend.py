@@ -6,6 +6,7 @@ import shutil
 import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -13,6 +14,7 @@ from typing import Literal
 import torch
 
 from rwkv_peft.errors import UserError
+from rwkv_peft.ops.cuda_build import MAX_HEAD_SIZE, BuildError, Kernels, load_library
 
 Backend = Literal["torch", "triton", "cuda"]
 
@@ -43,9 +45,14 @@ def choose_backend(
             continue
         obstacle = find_obstacle(job)
         if obstacle is None:
+            if requested == "auto" and backend == "cuda":
+                _log.info("Using the CUDA kernels.")
             return backend
         if requested == backend:
-            raise UserError(f"--op {backend} cannot run: {obstacle}. --op auto picks one that can.")
+            hint = "; --op triton needs no CUDA toolkit" if backend == "cuda" else ""
+            raise UserError(
+                f"--op {backend} cannot run: {obstacle}. --op auto picks one that can{hint}."
+            )
         _log.warning("Not using the %s kernels: %s.", backend, obstacle)
     if requested != "auto":
         raise UserError(
@@ -53,6 +60,16 @@ def choose_backend(
         )
     _log.warning("Using the torch backend, which is several times slower.")
     return "torch"
+
+
+def fuses(backend: Backend) -> bool:
+    """Whether the work around the recurrence runs on Triton kernels."""
+    return backend == "triton" or (backend == "cuda" and _triton_starts())
+
+
+@cache
+def _triton_starts() -> bool:
+    return torch.cuda.is_available() and _machine_obstacle(torch.device("cuda")) is None
 
 
 def _triton_obstacle(job: _Job) -> str | None:
@@ -63,7 +80,12 @@ def _triton_obstacle(job: _Job) -> str | None:
     sizes = TRITON_HEAD_SIZES.get(job.version)
     if sizes and job.head_size not in sizes:
         return f"the model's head size is {job.head_size}, and the kernels cover {sizes}"
-    major, minor = torch.cuda.get_device_capability(job.device)
+    return _machine_obstacle(job.device)
+
+
+def _machine_obstacle(device: torch.device) -> str | None:
+    """Why no Triton kernel can run on that card."""
+    major, minor = torch.cuda.get_device_capability(device)
     if major < 8:
         return f"the card is sm_{major}{minor}, and the kernels need sm_80 (RTX 30, A100) or later"
     if find_spec("triton") is None:
@@ -84,5 +106,24 @@ def _launcher_obstacle() -> str | None:
     return None
 
 
+def _cuda_obstacle(job: _Job) -> str | None:
+    """Builds the kernels, so that a toolkit that fails does so before anything is loaded."""
+    if job.device.type != "cuda":
+        return "the CUDA kernels need an NVIDIA GPU, and this run is on the CPU"
+    if job.dtype not in _KERNEL_DTYPES:
+        return f"the kernels do not compute in {job.dtype}"
+    kernels = Kernels(job.version, job.dtype, 1 if job.version == 4 else job.head_size)
+    if kernels.head_size > MAX_HEAD_SIZE:
+        return f"the model's head size is {job.head_size}, and the kernels go up to {MAX_HEAD_SIZE}"
+    try:
+        load_library(kernels, torch.cuda.get_device_capability(job.device))
+    except BuildError as error:
+        return str(error)
+    return None
+
+
 # Why each backend cannot serve a job, or None. Fastest first.
-_OBSTACLES: dict[Backend, Callable[[_Job], str | None]] = {"triton": _triton_obstacle}
+_OBSTACLES: dict[Backend, Callable[[_Job], str | None]] = {
+    "triton": _triton_obstacle,
+    "cuda": _cuda_obstacle,
+}

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rwkv_peft.ops.backend import Backend
+from rwkv_peft.ops.cuda_wkv import cuda_wkv
 from rwkv_peft.ops.documents import document_count, over_documents
 
 EMPTY_EXPONENT = -1e30
@@ -41,6 +42,9 @@ def wkv4(
     inputs = (k, v, time_decay, time_first, state, bounds)
     if backend == "torch":
         return _reference(*inputs)
+    if backend == "cuda":
+        y, _, last = cuda_wkv(4, {"k": k, "v": v}, (time_decay, time_first), state, bounds)
+        return y, last
     from rwkv_peft.ops.kernels.wkv4 import Wkv4
 
     tensors = (None if x is None else x.contiguous() for x in inputs)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rwkv_peft.ops.backend import Backend
+from rwkv_peft.ops.cuda_wkv import cuda_wkv
 from rwkv_peft.ops.documents import document_count, over_documents
 
 _CHUNK = 32
@@ -42,6 +43,10 @@ def wkv6(
     """
     if backend == "torch":
         return _reference(r, k, v, w, w_bias, u, state, bounds)
+    if backend == "cuda":
+        activations = {"r": r, "k": k, "v": v, "w": w}
+        y, _, last = cuda_wkv(5 if w is None else 6, activations, (w_bias, u), state, bounds)
+        return y, last
     from rwkv_peft.ops.kernels.wkv6 import Wkv6
 
     inputs = (None if x is None else x.contiguous() for x in (state, bounds, r, k, v, w, w_bias, u))

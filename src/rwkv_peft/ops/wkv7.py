@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rwkv_peft.ops.backend import Backend
+from rwkv_peft.ops.cuda_wkv import cuda_wkv
 from rwkv_peft.ops.documents import document_count, over_documents
 
 # A step's log-decay lies between minus this and zero.
@@ -66,6 +67,8 @@ def wkv7(
         from rwkv_peft.ops.kernels.wkv7 import wkv7_triton
 
         return wkv7_triton(inputs, p, state, bounds)
+    if backend == "cuda":
+        return cuda_wkv(7, inputs._asdict(), p, state, bounds)
     return _reference(inputs, p, state, bounds)
 
 

@@ -82,7 +82,7 @@ def measure_activations(skeleton: RWKV, rows: int, length: int) -> Activations:
             vars(parameter)["grad_sink"] = parameter.grad = torch.empty_like(parameter)
     probed = min(length, _LONGEST_TORCH_PROBE) if skeleton.backend == "torch" else length
     scale, passes = length / probed, []
-    with contextlib.nullcontext() if skeleton.backend == "torch" else _without_launches():
+    with _without_launches() if skeleton.fused else contextlib.nullcontext():
         head = _probe_head(skeleton, rows, length)
         for skeleton.recomputed_blocks in (0, len(samples)):
             kept, rest = _probe_blocks(skeleton, rows, probed)
