@@ -19,6 +19,7 @@ from tests.accuracy import (
     relative_rms,
 )
 from tests.ops import test_wkv4, test_wkv6, test_wkv7
+from tests.tiny import model_from, random_tensors, random_tokens, tiny_shape
 
 RECURRENCES = {4: test_wkv4, 5: test_wkv6, 6: test_wkv6, 7: test_wkv7}
 EMULATOR = Path(__file__).with_name("emulated_cuda")
@@ -111,6 +112,23 @@ def test_one_state_shared_by_all_rows_is_tuned_and_only_inputs_are_saved(version
     expected = RECURRENCES[version].step_by_step(**inputs)["y"]
     gradients = (torch.autograd.grad(z.square().sum(), shared)[0] for z in (y, expected))
     assert relative_rms(*gradients) < 1e-5
+
+
+@pytest.mark.parametrize("version", ["4", "5.1", "6", "7"])
+def test_a_model_without_triton_carries_its_state_and_gradients(version, device, monkeypatch):
+    monkeypatch.setattr("rwkv_peft.ops.backend._triton_starts", lambda: False)
+    tensors = random_tensors(tiny_shape(version, n_embd=2 * ODD_SIZE, head_size=ODD_SIZE))
+    tokens = random_tokens(1, 19).to(device)
+
+    def gradients(backend):
+        model = model_from(tensors, backend=backend, device=device)
+        model.recomputed_blocks = 1
+        _, state = model(tokens[:, :-1])
+        hidden, _ = model(tokens[:, -1:], state)
+        model.loss(hidden, tokens[:, :1], 1.0).loss.backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+    assert relative_rms(gradients("cuda"), gradients("torch")) < 1e-4
 
 
 @pytest.mark.gpu

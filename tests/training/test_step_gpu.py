@@ -80,6 +80,17 @@ def test_graphs_train_as_direct_calls_do(base, make_batch, flags):
     assert (moved - expected).norm() < 0.005 * expected.norm()
 
 
+@pytest.mark.parametrize("fused", [False, True], ids=["old-card", "new-card"])
+def test_the_cuda_kernels_train_from_graphs_as_torch_does(base, fused, monkeypatch):
+    monkeypatch.setattr("rwkv_peft.ops.backend._triton_starts", lambda: fused)
+    flags = LORA | {"state_tune": True, "precision": "fp32"}
+    losses, moved, graphs = train(base, packed, **flags, op="cuda")
+    expected_losses, expected, _ = train(base, packed, **flags, op="torch")
+    assert graphs > 0
+    assert losses == pytest.approx(expected_losses, 1e-3)
+    assert (moved - expected).norm() < 0.02 * expected.norm()
+
+
 def test_8_bit_moments_track_full_ones_on_the_card(base):
     _, moved, _ = train(base, rows, optimizer="adamw8bit", grad_clip=0.1)
     _, expected, _ = train(base, rows, grad_clip=0.1)

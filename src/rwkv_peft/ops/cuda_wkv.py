@@ -130,8 +130,9 @@ class _Recurrence(torch.autograd.Function):
     def backward(
         ctx: Any, dy: Tensor | None, d_bonus: Tensor | None, d_last: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        call = _Call(ctx.version, dict(zip(ctx.names, ctx.saved_tensors, strict=True)))
-        parameters, _, _, *activations = ctx.saved_tensors
+        tensors = ctx.saved_tensors  # A recomputed block gives them only once.
+        call = _Call(ctx.version, dict(zip(ctx.names, tensors, strict=True)))
+        parameters, _, _, *activations = tensors
         train_parameters, train_first = ctx.needs_input_grad[2:4]
         shares = parameters.new_zeros(call.slots, *parameters.shape) if train_parameters else None
         d_first = call.state() if train_first else None
