@@ -108,7 +108,7 @@ CASES = STEP_CASES | OTHER_CASES | MEMORY_CASES
 
 
 class RandomWeights(Mapping[str, Tensor]):
-    """bf16 weights made on `device` as they are read: a new model's vectors, and noise for matrices.
+    """bf16 weights made as they are read: a new model's vectors, and noise for matrices.
 
     No matrix is zero, because tensor cores multiply zeros faster than real weights.
     """

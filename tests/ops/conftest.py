@@ -21,3 +21,18 @@ def quick_interpreter(monkeypatch):
         return patch_and_call(function, *args, **options)
 
     monkeypatch.setattr(InterpretedFunction, "__call__", call)
+
+
+@pytest.fixture(autouse=True)
+def boolean_scalars(monkeypatch):
+    """The interpreter spreads a scalar comparison in its operands' type, which 3.9 then refuses."""
+    if find_spec("triton") is None:
+        return
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    spread = InterpreterBuilder.create_splat
+
+    def create_splat(builder, block_type, scalar):
+        return spread(builder, block_type, TensorHandle(scalar.data, block_type.scalar))
+
+    monkeypatch.setattr(InterpreterBuilder, "create_splat", create_splat)

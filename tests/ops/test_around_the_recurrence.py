@@ -1,4 +1,4 @@
-"""Each operator around the recurrence: its reference against plain torch, its kernels on the card."""
+"""The operators around the recurrence: references against plain torch, kernels on the card."""
 
 from functools import partial
 
@@ -87,7 +87,7 @@ def test_norms_and_gates_on_the_card():
             "silu": gated_head_norm(heads, affine, gate, fused=fused),
             "bonus": gated_head_norm(heads, affine, gate, bonus, fused=fused),
             "gate": sigmoid_gate(values, gate, branch, fused=fused),
-            "blend": sigmoid_blend(branch, values, gate, bias, fused=fused),
+            **dict(enumerate(sigmoid_blend(branch, values, gate, bias, fused=fused))),
             "square": squared_relu(branch, fused=fused),
         }
 
@@ -120,13 +120,13 @@ def test_token_mixes_on_the_card(rank, carried):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("squared", [False, True])
+@pytest.mark.parametrize(("squared", "dropping"), [(False, True), (True, True), (False, False)])
 @pytest.mark.parametrize("rank", [4, 8, 32, 64, 128, 256])
-def test_adapted_linear_on_the_card(rank, squared):
+def test_adapted_linear_on_the_card(rank, squared, dropping):
     weight, dropout = noise(320, WIDTH, scale=0.03), Dropout(0.1, seed_of(3, "cuda"), 2)
 
     def operator(fused, x, down, up):
-        layer = (Matrix(weight), LowRank(down, up, 2.0), dropout)
+        layer = (Matrix(weight), LowRank(down, up, 2.0), dropout if dropping else None)
         return {"out": adapted_linear(x, *layer, squared=squared, fused=fused)}
 
     factors = {"down": noise(rank, WIDTH, scale=0.03), "up": noise(320, rank, scale=0.1)}

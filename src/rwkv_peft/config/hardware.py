@@ -45,7 +45,8 @@ class HardwareSettings:
     )
     grad_cp: str = setting(
         "auto",
-        "0 keeps all activations, 1 uses the least memory, auto recomputes only enough to fit.",
+        "0 keeps all activations, 1 uses the least memory (to within 4%), "
+        "auto recomputes only enough to fit.",
         choices=("auto", "0", "1"),
     )
     gpu_memory: float | None = setting(

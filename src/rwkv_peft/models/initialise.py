@@ -52,7 +52,7 @@ def initial_tensor(
 
 
 def _orthogonal(tensor: Tensor, gain: float, generator: torch.Generator | None) -> Tensor:
-    nn.init.orthogonal_(tensor, gain, generator=generator)  # type: ignore[arg-type]
+    nn.init.orthogonal_(tensor, gain, generator=generator)
     return tensor
 
 

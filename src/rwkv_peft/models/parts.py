@@ -80,7 +80,7 @@ class TimeMix(HalfBlock):
 
     def heads(self, x: Tensor) -> Tensor:
         """`[..., H * N]` to `[..., H, N]`."""
-        return x.unflatten(-1, (self.shape.n_head, self.shape.head_size))
+        return x.view(*x.shape[:-1], self.shape.n_head, self.shape.head_size)
 
     def per_head(self, parameter: Tensor) -> Tensor:
         """A per-channel parameter as `[H, N]`."""

@@ -38,10 +38,12 @@ class TimeMix7(TimeMix):
         gate = project(torch.sigmoid(project(for_g, self.g1)), self.g2)
         v = self.value(for_v, context)
         if first_values is None:
-            first_values = v
+            first_values = v_for_bonus = v
         else:
             share = project(project(for_v, self.v1), self.v2)
-            v = sigmoid_blend(v, first_values, share, self.v0, fused=context.fused)
+            v, v_for_bonus, first_values = sigmoid_blend(
+                v, first_values, share, self.v0, fused=context.fused
+            )
         r, w, k, v, a = map(self.heads, (r, w, k, v, a))
         y, bonus, state = wkv7(
             r,
@@ -54,5 +56,6 @@ class TimeMix7(TimeMix):
             bounds=context.bounds,
             backend=context.backend,
         )
-        gated = gated_head_norm(y, self.ln_x.affine, gate, (bonus, v), fused=context.fused)
+        bonus_term = (bonus, self.heads(v_for_bonus))
+        gated = gated_head_norm(y, self.ln_x.affine, gate, bonus_term, fused=context.fused)
         return self.output(gated, context), state, first_values

@@ -24,7 +24,7 @@ def sigmoid_gate(
     if fused:
         from rwkv_peft.ops.kernels.gates import SigmoidGate
 
-        out: Tensor = SigmoidGate.apply(value, gate, base, None)
+        out: Tensor = SigmoidGate.apply(value, gate, base)
         return out
     opening = torch.sigmoid(gate)
     return value * opening if base is None else torch.addcmul(base, value, opening)
@@ -32,11 +32,15 @@ def sigmoid_gate(
 
 def sigmoid_blend(
     base: Tensor, value: Tensor, gate: Tensor, bias: Tensor, *, fused: bool = False
-) -> Tensor:
-    """`base + (value - base) * sigmoid(gate + bias)`, with `bias` of D elements."""
-    if fused:
-        from rwkv_peft.ops.kernels.gates import SigmoidGate
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`base + (value - base) * sigmoid(gate + bias)` twice, then `value`. `bias` has D elements.
 
-        out: Tensor = SigmoidGate.apply(value, gate, base, bias)
-        return out
-    return torch.lerp(base, value, torch.sigmoid(widened(gate) + bias).to(base.dtype))
+    Give each later use its own output: the kernel then adds their gradients as it reads them.
+    """
+    if fused:
+        from rwkv_peft.ops.kernels.gates import SigmoidBlend
+
+        outputs: tuple[Tensor, Tensor, Tensor] = SigmoidBlend.apply(value, gate, base, bias)
+        return outputs
+    out = torch.lerp(base, value, torch.sigmoid(widened(gate) + bias).to(base.dtype))
+    return out, out, value

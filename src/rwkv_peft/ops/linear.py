@@ -28,7 +28,7 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or matrix.weight.requires_grad):
         out: Tensor = _Linear.apply(x, matrix.weight, matrix)
         return out
-    return _product(x, matrix)
+    return matrix.product(x)
 
 
 def adapted_linear(
@@ -61,10 +61,6 @@ def adapted_linear(
     return out + linear(low * low_rank.scale, Matrix(low_rank.up))
 
 
-def _product(x: Tensor, matrix: Matrix, backward: bool = False) -> Tensor:
-    return matrix.product(x.flatten(0, -2), backward).unflatten(0, x.shape[:-1])
-
-
 class _Linear(torch.autograd.Function):
     """Autograd's own product would keep a dequantized or cast copy of the weight."""
 
@@ -74,7 +70,7 @@ class _Linear(torch.autograd.Function):
         ctx.remake = claim_remake(x) if weight.requires_grad else None
         if weight.requires_grad and ctx.remake is None:
             ctx.save_for_backward(x)
-        return _product(x, matrix)
+        return matrix.product(x)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -84,5 +80,5 @@ class _Linear(torch.autograd.Function):
             ctx.remake = None
             d_weight = ctx.matrix.gradient(x.flatten(0, -2), d_out.flatten(0, -2))
         if ctx.needs_input_grad[0]:
-            d_x = _product(d_out, ctx.matrix, backward=True)
+            d_x = ctx.matrix.product(d_out, backward=True)
         return d_x, d_weight, None

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from rwkv_peft.ops.parameters import Gradient, add_product, in_dtype
 
@@ -47,13 +48,16 @@ class Matrix(NamedTuple):
         )
 
     def product(self, x: Tensor, backward: bool = False) -> Tensor:
-        """`x @ W^T` for rows `x`, or `x @ W` if `backward`."""
+        """`x @ W^T` for `x` `[..., in]`, or `x @ W` if `backward`."""
         if self.packing is not None and self.multiplies_in_fp8(x):
             from rwkv_peft.ops.kernels.fp8 import fp8_product
 
-            return fp8_product(x, self.weight, self.packing.scales, backward)
+            rows = fp8_product(x.flatten(0, -2), self.weight, self.packing.scales, backward)
+            return rows.view(*x.shape[:-1], -1)
+        if self.weight.dtype == x.dtype and self.transposed != backward:
+            return x @ self.weight  # Generation feels even the cost of transposing twice.
         dense = self.dense(x.dtype)
-        return x @ (dense if backward else dense.t())
+        return x @ dense if backward else F.linear(x, dense)
 
     def gradient(self, x: Tensor, d_out: Tensor) -> Tensor | None:
         """Adds the weight's gradient to its sink, or returns it."""

@@ -42,8 +42,7 @@ def standardise(
 
 
 def layer_norm(x: Tensor, affine: Affine) -> Tensor:
-    """A whole layer norm, in at least fp32."""
-    x = widened(x)
+    """A whole layer norm, in the dtype of `x`."""
     weight, bias = (parameter.to(x.dtype) for parameter in affine)
     return F.layer_norm(x, x.shape[-1:], weight, bias, LAYER_NORM_EPS)
 

@@ -122,5 +122,5 @@ def _scan(inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
 
 def _step(inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
     r, log_decay, k, v, a, b = (x.transpose(1, 2) for x in inputs)  # [B, H, 1, N]
-    state = state * log_decay.exp() + (state @ a.mT) * b + v.mT * k
+    state = (state * log_decay.exp()).addcmul_(state @ a.mT, b).addcmul_(v.mT, k)
     return (r @ state.mT).transpose(1, 2), state

@@ -59,22 +59,21 @@ def low_rank_down_kernel(
     salt: int,
     threshold: int,
     rows: int,
-    run: int,
     WIDTH: tl.constexpr,
     RANK: tl.constexpr,
     RANKS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Writes this run of columns' part of `scale * dropout(x) @ down^T`."""
-    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    """Writes this turn's part of `scale * dropout(x) @ down^T`."""
+    turn = tl.program_id(0)
+    tokens = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     ranks = tl.arange(0, RANKS)
     if seed is not None:
         key = _dropout_key(seed, salt)
     total = tl.zeros((ROWS, RANKS), tl.float32)
-    start = tl.program_id(1) * run
-    for column in range(start, tl.minimum(start + run, WIDTH), COLUMNS):
-        columns = tl.multiple_of(column, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+    for tile in range(turn, tl.cdiv(WIDTH, COLUMNS), tl.num_programs(0)):
+        columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         at, inside = tokens * WIDTH + columns, (tokens < rows) & (columns < WIDTH)
         x = tl.load(inputs + at, inside, 0)
         down_inside = (ranks[:, None] < RANK) & (columns < WIDTH)
@@ -85,7 +84,7 @@ def low_rank_down_kernel(
         if seed is not None:
             x = tl.where(_kept(key, tokens, columns, threshold), x, tl.zeros_like(x))
         total = dot(x, tl.trans(down_tile), total)
-    low += (tl.program_id(1).to(tl.int64) * rows + tokens) * RANK + ranks[None, :]
+    low += (turn.to(tl.int64) * rows + tokens) * RANK + ranks[None, :]
     tl.store(low, total * scale, (tokens < rows) & (ranks[None, :] < RANK))
 
 
@@ -163,11 +162,11 @@ def project_down(
 ) -> tuple[Tensor, Tensor]:
     """The activated input `[rows, in]`, and the branch's scaled `[rows, r]`."""
     tiling, options = _fitted(FORWARD, down)
-    grid, run = tiling.column_runs(*x.shape)
+    grid = tiling.column_turns(*x.shape)
     squares = torch.empty_like(x) if squared else None
-    low = x.new_empty(grid[1], len(x), len(down))
+    low = x.new_empty(grid[0], len(x), len(down))
     low_rank_down_kernel[grid](
-        x, squares, down, low, *_scale_and_mask(scale, dropout), len(x), run, **options
+        x, squares, down, low, *_scale_and_mask(scale, dropout), len(x), **options
     )
     return x if squares is None else squares, low.sum(0) if len(low) > 1 else low[0]
 
@@ -209,7 +208,7 @@ class AdaptedLinear(torch.autograd.Function):
         ctx.remake = None if squared else claim_remake(x)
         ctx.save_for_backward(None if ctx.remake else rows, low)
         ctx.layer = (down, up, matrix, scale, dropout, squared)
-        return out.unflatten(0, x.shape[:-1])
+        return out.view(*x.shape[:-1], -1)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -228,10 +227,16 @@ class AdaptedLinear(torch.autograd.Function):
         base_first = squared or matrix.multiplies_in_fp8(x)
         d_x = matrix.product(d_out, backward=True) if base_first else torch.empty_like(x)
         d_down = Gradient(down) if down.requires_grad else None
-        tensors = (x, in_dtype(down, x.dtype).contiguous(), d_low, d_x, d_down and d_down.buffer)
+        tensors = (
+            x,
+            in_dtype(down, x.dtype).contiguous(),
+            d_low,
+            d_x,
+            d_down.buffer if d_down else None,
+        )
         project_down_backward(tensors, scale, dropout, base_first, squared)
         if not base_first and ctx.needs_input_grad[0]:
             d_x.addmm_(d_out, matrix.dense(x.dtype))
         join()
-        d_factors = (gradient and gradient.result for gradient in (d_down, d_up))
+        d_factors = (gradient.result if gradient else None for gradient in (d_down, d_up))
         return d_x.unflatten(0, leading), *d_factors, None, None, None, None

@@ -27,7 +27,7 @@ from rwkv_peft.ops.parameters import Gradients, in_dtype
 from rwkv_peft.ops.remake import offer_remake
 from rwkv_peft.ops.token_mix import Shifted
 
-FORWARD = Tiling(64, 32, stages=3, programs=512)
+FORWARD = Tiling(64, 64, stages=2, programs=256)
 INPUTS = Tiling(64, 32, stages=3, programs=256)
 PARAMETERS = Tiling(32, 64, stages=2, programs=256)
 
@@ -81,7 +81,8 @@ def dynamic_mix_kernel(
     """Keeps its columns' parameters while it walks down a run of tokens."""
     parts: tl.constexpr = len(outputs)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    amounts, ups = (), ()
+    amounts: tl.tuple = ()
+    ups: tl.tuple = ()
     for part in tl.static_range(parts):
         up_at, up_inside = _place_of_up(part, columns, WIDTH, RANK, RANKS)
         ups += (tl.load(up + up_at, up_inside, 0),)
@@ -107,26 +108,27 @@ def dynamic_mix_inputs_kernel(
     d_z: tl.tensor,
     rows: int,
     length: int,
-    run: int,
     WIDTH: tl.constexpr,
     RANK: tl.constexpr,
     RANKS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Writes the gradient's shares for the current and previous token, and this run's `d_z`."""
+    """Writes the gradient's shares for the current and previous token, and this turn's `d_z`."""
     parts: tl.constexpr = len(amounts)
-    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    probes, sums = (), ()
+    turn = tl.program_id(0)
+    tokens = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    probes: tl.tuple = ()
+    sums: tl.tuple = ()
     for part in tl.static_range(parts):
         probes += (_load_probe(z, part, tokens, rows, parts, RANK, RANKS),)
         sums += (tl.zeros((ROWS, RANKS), tl.float32),)
-    start = tl.program_id(1) * run
-    for column in range(start, tl.minimum(start + run, WIDTH), COLUMNS):
-        columns = tl.multiple_of(column, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+    for tile in range(turn, tl.cdiv(WIDTH, COLUMNS), tl.num_programs(0)):
+        columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         at, inside = tokens * WIDTH + columns, (tokens < rows) & (columns < WIDTH)
         step = current_and_step(source, tokens, columns, rows, length, WIDTH)[2]
-        d_whole, d_previous, grown = tl.zeros_like(step), tl.zeros_like(step), ()
+        d_whole, d_previous = tl.zeros_like(step), tl.zeros_like(step)
+        grown: tl.tuple = ()
         for part in tl.static_range(parts):
             up_at, up_inside = _place_of_up(part, columns, WIDTH, RANK, RANKS)
             up_tile = tl.load(up + up_at, up_inside, 0)
@@ -139,7 +141,7 @@ def dynamic_mix_inputs_kernel(
         tl.store(d_shares[0] + at, d_whole - d_previous, inside)
         tl.store(d_shares[1] + at, d_previous, inside)
     ranks = tl.arange(0, RANKS)[None, :]
-    d_z += (tl.program_id(1).to(tl.int64) * rows + tokens) * (parts * RANK) + ranks
+    d_z += (turn.to(tl.int64) * rows + tokens) * (parts * RANK) + ranks
     for part in tl.static_range(parts):
         tl.store(d_z + part * RANK, sums[part], (tokens < rows) & (ranks < RANK))
 
@@ -165,7 +167,8 @@ def dynamic_mix_parameters_kernel(
     columns = column_list[None, :]
     # A product with ones sums over tokens without any exchange between threads.
     ones = tl.full((16, ROWS), 1, z.dtype.element_ty)
-    d_amounts, d_ups = (), ()
+    d_amounts: tl.tuple = ()
+    d_ups: tl.tuple = ()
     for _ in tl.static_range(parts):
         d_amounts += (tl.zeros((16, COLUMNS), tl.float32),)
         d_ups += (tl.zeros((RANKS, COLUMNS), tl.float32),)
@@ -174,7 +177,8 @@ def dynamic_mix_parameters_kernel(
         tokens = start + offset + tl.arange(0, ROWS)[:, None]
         at, inside = tokens * WIDTH + columns, (tokens < rows) & (columns < WIDTH)
         step = current_and_step(source, tokens, columns, rows, length, WIDTH)[2]
-        grown_amounts, grown_ups = (), ()
+        grown_amounts: tl.tuple = ()
+        grown_ups: tl.tuple = ()
         for part in tl.static_range(parts):
             probe = _load_probe(z, part, tokens, rows, parts, RANK, RANKS)
             d_amount = (tl.load(d_outputs[part] + at, inside, 0) * step).to(probe.dtype)
@@ -212,11 +216,11 @@ def _input_gradients(
 ) -> tuple[Source, Tensor]:
     _, length, width = source[0].shape
     tiling, options = _fitted(INPUTS, up)
-    grid, run = tiling.column_runs(len(z), width)
+    grid = tiling.column_turns(len(z), width)
     d_shares = (torch.empty_like(source[0]), torch.empty_like(source[0]))
-    d_z = z.new_empty(grid[1], *z.shape)
+    d_z = z.new_empty(grid[0], *z.shape)
     dynamic_mix_inputs_kernel[grid](
-        source, amounts, z, up, d_outputs, d_shares, d_z, len(z), length, run, **options
+        source, amounts, z, up, d_outputs, d_shares, d_z, len(z), length, **options
     )
     return d_shares, d_z.sum(0)
 
@@ -267,6 +271,7 @@ def fused_dynamic_token_mix(
     x: Shifted, probe: Tensor, amounts: Sequence[Tensor], down: Tensor, up: Tensor
 ) -> Sequence[Tensor]:
     source = source_of(x)
+    outputs: list[Tensor]
     z, *outputs = _DynamicTokenMix.apply(probe, down, *amounts, up, *source)
 
     def remake(wanted: Sequence[int]) -> list[Tensor]:

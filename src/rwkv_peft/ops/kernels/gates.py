@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rwkv_peft.ops.parameters import Gradient
+from rwkv_peft.ops.parameters import Gradients
 
 _BLOCK = tl.constexpr(1024)
 
@@ -32,10 +32,9 @@ def _place(WIDTH: tl.constexpr) -> tl.tuple:
     return (tl.program_id(0) // pieces).to(tl.int64) * WIDTH + columns, columns, columns < WIDTH
 
 
-def _launch(kernel: Any, *tensors: Tensor | None) -> None:
-    assert tensors[0] is not None
-    *rows, width = tensors[0].shape
-    kernel[(torch.Size(rows).numel() * triton.cdiv(width, _BLOCK.value),)](*tensors, width)
+def _launch(kernel: Any, first: Tensor, *others: object) -> None:
+    width = first.size(-1)
+    kernel[(first.numel() // width * triton.cdiv(width, _BLOCK.value),)](first, *others, width)
 
 
 @triton.jit
@@ -106,42 +105,57 @@ def sigmoid_gate_backward_kernel(
     gates: tl.tensor,
     bases: tl.tensor,
     bias: tl.tensor,
-    d_out: tl.tensor,
-    d_values: tl.tensor,
-    d_gates: tl.tensor,
-    d_bases: tl.tensor,
+    d_outputs: tl.tuple,
+    d_inputs: tl.tuple,
     WIDTH: tl.constexpr,
 ) -> None:
+    """`d_inputs` belong to the values and the gates, and in a blend to the bases as well."""
     at, _, inside = _place(WIDTH)
-    gradient = tl.load(d_out + at, inside).to(tl.float32)
+    gradient, d_value = tl.load(d_outputs[0] + at, inside).to(tl.float32), 0.0
     opening, value = _opening_and_value(values, gates, bases, bias, WIDTH)
-    tl.store(d_values + at, gradient * opening, inside)
-    tl.store(d_gates + at, gradient * value * opening * (1 - opening), inside)
     if bias is not None:
-        tl.store(d_bases + at, gradient * (1 - opening), inside)
+        gradient += tl.load(d_outputs[1] + at, inside).to(tl.float32)
+        d_value = tl.load(d_outputs[2] + at, inside).to(tl.float32)
+        tl.store(d_inputs[2] + at, gradient * (1 - opening), inside)
+    tl.store(d_inputs[0] + at, d_value + gradient * opening, inside)
+    tl.store(d_inputs[1] + at, gradient * value * opening * (1 - opening), inside)
 
 
 class SigmoidGate(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, value: Tensor, gate: Tensor, base: Tensor | None, bias: Tensor | None
-    ) -> Tensor:
+    def forward(ctx: Any, value: Tensor, gate: Tensor, base: Tensor | None) -> Tensor:
         out = torch.empty_like(value)
-        _launch(sigmoid_gate_kernel, value, gate, base, bias, out)
-        ctx.save_for_backward(value, gate, None if bias is None else base)
-        ctx.bias = bias
+        _launch(sigmoid_gate_kernel, value, gate, base, None, out)
+        ctx.save_for_backward(value, gate)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        value, gate = ctx.saved_tensors
+        d_inputs = (torch.empty_like(value), torch.empty_like(gate))
+        d_outputs = (d_out.contiguous(),)
+        _launch(sigmoid_gate_backward_kernel, value, gate, None, None, d_outputs, d_inputs)
+        return *d_inputs, d_out if ctx.needs_input_grad[2] else None
+
+
+class SigmoidBlend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, value: Tensor, gate: Tensor, base: Tensor, bias: Tensor
+    ) -> tuple[Tensor, ...]:
+        out = torch.empty_like(value)
+        _launch(sigmoid_gate_kernel, value, gate, base, bias, out)
+        ctx.save_for_backward(value, gate, base)
+        ctx.bias = bias
+        return out, out.detach(), value
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         value, gate, base = ctx.saved_tensors
-        d_out, d_value, d_gate = d_out.contiguous(), torch.empty_like(value), torch.empty_like(gate)
-        d_base = d_out if base is None else torch.empty_like(base)
-        inputs = (value, gate, base, ctx.bias)
-        _launch(sigmoid_gate_backward_kernel, *inputs, d_out, d_value, d_gate, d_base)
-        d_bias = None
-        if ctx.needs_input_grad[3]:
-            gradient = Gradient(ctx.bias)
-            gradient.buffer.add_(d_gate.sum((0, 1), dtype=torch.float32))
-            d_bias = gradient.result
-        return d_value, d_gate, d_base if ctx.needs_input_grad[2] else None, d_bias
+        d_outputs = tuple(gradient.contiguous() for gradient in d_outputs)
+        d_inputs = tuple(map(torch.empty_like, (value, gate, base)))
+        _launch(sigmoid_gate_backward_kernel, value, gate, base, ctx.bias, d_outputs, d_inputs)
+        d_bias = Gradients(ctx.bias)
+        if d_bias.buffers:
+            d_bias.buffers[0].add_(d_inputs[1].sum((0, 1), dtype=torch.float32))
+        return *d_inputs, *d_bias.results

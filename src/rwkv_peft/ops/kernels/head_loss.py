@@ -7,7 +7,7 @@ from torch import Tensor, float32
 from rwkv_peft.ops.head_loss import IGNORED, L2WRAP
 from rwkv_peft.ops.kernels.tiling import Tiling, padded
 
-ROW = Tiling(1, 8192, warps=8)
+ROW = Tiling(1, 16384, warps=16)
 
 _IGNORED, _L2WRAP = tl.constexpr(IGNORED), tl.constexpr(L2WRAP)
 

@@ -32,11 +32,13 @@ class Tiling(NamedTuple):
         run = self._tiles_in_a_run(row_tiles, column_tiles) * self.rows
         return (column_tiles, triton.cdiv(rows, run)), run
 
-    def column_runs(self, rows: int, width: int) -> tuple[tuple[int, int], int]:
-        """The grid (row tiles, runs) and the columns in a run, for programs that walk across."""
+    def column_turns(self, rows: int, width: int) -> tuple[int, int]:
+        """The grid (turns, row tiles) for programs that walk across, taking tiles in turn.
+
+        Neighbouring tiles are then read at the same time, which is what memory is quick at.
+        """
         row_tiles, column_tiles = self.grid(rows, width)
-        run = self._tiles_in_a_run(column_tiles, row_tiles) * self.columns
-        return (row_tiles, triton.cdiv(width, run)), run
+        return triton.cdiv(column_tiles, self._tiles_in_a_run(column_tiles, row_tiles)), row_tiles
 
     def _tiles_in_a_run(self, along: int, across: int) -> int:
         return int(triton.cdiv(along, max(self.programs // across, 1)))

@@ -66,7 +66,7 @@ def token_mix_kernel(
     columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
     _, h, step = current_and_step(source, token, columns, rows, length, WIDTH)
     # Every load comes before the first store, which the compiler would not move them past.
-    mixed = ()
+    mixed: tl.tuple = ()
     for part in tl.static_range(len(amounts)):
         mixed += (h + step * load_vector(amounts[part], columns, WIDTH),)
     for part in tl.static_range(len(amounts)):
@@ -81,7 +81,7 @@ def _split_gradient(
 
     Two more gradients than amounts are such shares, worked out elsewhere.
     """
-    gradients = ()
+    gradients: tl.tuple = ()
     for part in tl.static_range(len(d_outputs)):
         gradients += (tl.load(d_outputs[part] + at, inside, 0).to(tl.float32),)
     d_current, d_previous = tl.zeros_like(amounts[0]), tl.zeros_like(amounts[0])
@@ -117,7 +117,8 @@ def token_mix_backward_kernel(
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
     weight = load_vector(source[2], columns, WIDTH)
-    amounts, sums = (), (tl.zeros_like(weight), tl.zeros_like(weight))
+    amounts: tl.tuple = ()
+    sums: tl.tuple = (tl.zeros_like(weight), tl.zeros_like(weight))
     for part in tl.static_range(len(amount_vectors)):
         amounts += (load_vector(amount_vectors[part], columns, WIDTH),)
         sums += (tl.zeros_like(weight),)
@@ -133,7 +134,7 @@ def token_mix_backward_kernel(
         d_h = d_current + handed
         if d_vectors is not None:
             x, _, step = current_and_step(source, token, columns, rows, length, WIDTH)
-            grown = (sums[0] + d_h * x, sums[1] + d_h)
+            grown: tl.tuple = (sums[0] + d_h * x, sums[1] + d_h)
             for part in tl.static_range(len(amounts)):
                 grown += (sums[2 + part] + gradients[part] * step,)
             sums = grown
