@@ -21,9 +21,9 @@ from benchmarks.meft import activated_shares
 from benchmarks.methods import run, write_texts
 from rwkv_peft.config.train import train_settings
 from rwkv_peft.data.batch import Batch
-from rwkv_peft.data.corpus import IGNORE
 from rwkv_peft.methods.build import build_model
 from rwkv_peft.methods.plan import plan_model
+from rwkv_peft.ops.targets import IGNORED
 from rwkv_peft.training.hardware import choose_hardware
 from rwkv_peft.training.plan import trained_count
 from rwkv_peft.training.step import Stepper
@@ -51,7 +51,7 @@ def made_up_facts() -> Tensor:
 
 def batch_of(facts: Tensor) -> Batch:
     tokens, targets = facts[:, :-1], facts[:, 1:].clone()
-    targets[:, :-PLACE] = IGNORE
+    targets[:, :-PLACE] = IGNORED
     return Batch(tokens, targets, None, len(facts) * PLACE, tokens.numel())
 
 

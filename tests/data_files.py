@@ -6,9 +6,9 @@ import struct
 import numpy as np
 
 from rwkv_peft.config.data import DataSettings
-from rwkv_peft.data.corpus import IGNORE
 from rwkv_peft.data.dataset import open_data
 from rwkv_peft.data.opening import open_corpus
+from rwkv_peft.ops.targets import IGNORED
 
 
 def write_jsonl(path, records):
@@ -84,4 +84,4 @@ def rows_of(samples, indices, seed=0):
 
 
 def counted(targets):
-    return [target for target in targets if target != IGNORE]
+    return [target for target in targets if target != IGNORED]

@@ -8,9 +8,9 @@ import torch
 
 from rwkv_peft.config.data import DataSettings
 from rwkv_peft.data import buckets, order, samples
-from rwkv_peft.data.corpus import IGNORE
 from rwkv_peft.data.dataset import open_evaluation
 from rwkv_peft.errors import UserError
+from rwkv_peft.ops.targets import IGNORED
 from tests.data_files import (
     chat,
     counted,
@@ -140,8 +140,8 @@ def test_packed_padded_and_ragged_batches_hold_the_same_rows(texts):
     for row, (start, stop) in enumerate(pairwise(bounds[:5])):
         assert packed.tokens[0, start:stop].equal(padded.tokens[row, : stop - start])
         assert packed.targets[0, start:stop].equal(padded.targets[row, : stop - start])
-        assert (padded.targets[row, stop - start :] == IGNORE).all()
-    assert (packed.targets[0, bounds[4] :] == IGNORE).all()
+        assert (padded.targets[row, stop - start :] == IGNORED).all()
+    assert (packed.targets[0, bounds[4] :] == IGNORED).all()
     assert packed.counted == padded.counted == packed.real_tokens == bounds[4]
     for ragged in (batch(pack=False, dataload="only"), batch(long_context=True)):
         assert ragged.bounds is None

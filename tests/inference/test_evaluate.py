@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from rwkv_peft.data.batch import packed, padded
-from rwkv_peft.data.corpus import IGNORE, Example
+from rwkv_peft.data.corpus import Example
 from rwkv_peft.inference import pieces
 from rwkv_peft.inference.evaluate import Scores, evaluate
+from rwkv_peft.ops.targets import IGNORED
 from tests.oracle import oracle_logits
 from tests.tiny import model_from, random_tensors, random_tokens, tiny_shape
 
@@ -18,11 +19,11 @@ def examples_and_scores(tensors):
         tokens, targets = random_tokens(2, length, seed=seed)
         logits = oracle_logits(tensors, tokens)
         targets[::3] = logits.argmax(-1)[::3]
-        targets[1::5] = IGNORE
+        targets[1::5] = IGNORED
         examples.append(Example(tokens.numpy(), targets.numpy()))
         loss += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
         correct += int((logits.argmax(-1) == targets).sum())
-        counted += int((targets != IGNORE).sum())
+        counted += int((targets != IGNORED).sum())
     return examples, (loss / counted, math.exp(loss / counted), correct / counted, counted)
 
 

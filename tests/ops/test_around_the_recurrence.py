@@ -8,11 +8,12 @@ from torch.nn import functional as F
 
 from rwkv_peft.ops.dropout import Dropout, dropped
 from rwkv_peft.ops.gates import sigmoid_blend, sigmoid_gate, squared_relu
-from rwkv_peft.ops.head_loss import IGNORED, head_loss
+from rwkv_peft.ops.head_loss import head_loss
 from rwkv_peft.ops.linear import LowRank, adapted_linear
 from rwkv_peft.ops.matrix import Matrix, Packing
 from rwkv_peft.ops.norms import Affine, gated_head_norm, standardise
 from rwkv_peft.ops.quantized import WeightFormat
+from rwkv_peft.ops.targets import IGNORED
 from rwkv_peft.ops.token_mix import Shifted, dynamic_token_mix, token_mix
 from tests.accuracy import TOLERANCE, assert_matches, relative_rms
 

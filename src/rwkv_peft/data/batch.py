@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rwkv_peft.data.corpus import IGNORE, Example, Ints
+from rwkv_peft.data.corpus import Example, Ints
+from rwkv_peft.ops.targets import IGNORED
 
 
 @dataclass(frozen=True)
 class Batch:
     tokens: Tensor  # int64 [B, T]
-    targets: Tensor  # int64 [B, T]; IGNORE where the token does not count
+    targets: Tensor  # int64 [B, T]; IGNORED where the token does not count
     bounds: Tensor | None  # int32 [S + 1] when packed (B = 1); the last document is the filler
     counted: int  # targets that count
     real_tokens: int  # inputs that are not padding
@@ -41,7 +42,7 @@ def _lay_out(
     examples: Sequence[Example], starts: Ints, shape: tuple[int, int], bounds: Tensor | None
 ) -> Batch:
     tokens = np.zeros(shape[0] * shape[1], np.int64)
-    targets = np.full_like(tokens, IGNORE)
+    targets = np.full_like(tokens, IGNORED)
     for example, start in zip(examples, starts, strict=True):
         place = slice(start, start + len(example.tokens))
         tokens[place], targets[place] = example
@@ -49,6 +50,6 @@ def _lay_out(
         tokens=torch.from_numpy(tokens.reshape(shape)),
         targets=torch.from_numpy(targets.reshape(shape)),
         bounds=bounds,
-        counted=int(np.count_nonzero(targets != IGNORE)),
+        counted=int(np.count_nonzero(targets != IGNORED)),
         real_tokens=sum(len(example.tokens) for example in examples),
     )

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rwkv_peft.errors import UserError
+from rwkv_peft.ops.targets import IGNORED
 
 Ints = NDArray[np.integer[Any]]
 
-IGNORE = -100  # the target of a token that does not count
 
 # What a token is. Plain text is zero, so that a file of marks can be left sparse.
 PLAIN, ANSWER, PROMPT = 0, 1, 2
@@ -23,7 +23,7 @@ _PROBES, _PROBE_TOKENS = 256, 1 << 18
 
 
 class Example(NamedTuple):
-    """Inputs, and the token after each (IGNORE where it does not count)."""
+    """Inputs, and the token after each (IGNORED where it does not count)."""
 
     tokens: Ints
     targets: Ints
@@ -55,7 +55,7 @@ class Corpus:
     def example(self, start: int, stop: int) -> Example:
         """Every token of the range after its first is a target."""
         tokens = self.checked(start, stop).astype(np.int64)
-        return Example(tokens[:-1], np.where(self.counts(start + 1, stop), tokens[1:], IGNORE))
+        return Example(tokens[:-1], np.where(self.counts(start + 1, stop), tokens[1:], IGNORED))
 
     def check_vocabulary(self) -> None:
         limits = np.iinfo(self.tokens.dtype)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rwkv_peft.ops.parameters import add_product, in_dtype, widened
+from rwkv_peft.ops.targets import IGNORED
 
-IGNORED = -100
 L2WRAP = 1e-4
 
 # Rows of 65536 logits held at once: few for a small batch, whose memory they would dominate,

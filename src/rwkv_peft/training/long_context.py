@@ -14,11 +14,11 @@ from torch.nn.functional import pad
 
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.data.batch import Batch
-from rwkv_peft.data.corpus import IGNORE
 from rwkv_peft.errors import UserError
 from rwkv_peft.models.rwkv import LayerState
 from rwkv_peft.models.shape import ModelShape
 from rwkv_peft.ops.graph import GraphRunner, Tensors
+from rwkv_peft.ops.targets import IGNORED
 
 # Boundary states beyond this many bytes wait on the host.
 DEVICE_STATE_BYTES = 2**28
@@ -86,7 +86,7 @@ class ChunkedPass:
 
     def chunks_needed(self, batch: Batch) -> int:
         """Nothing after the last counted token has any effect."""
-        counted = (batch.targets != IGNORE).any(0).nonzero()
+        counted = (batch.targets != IGNORED).any(0).nonzero()
         return int(counted[-1]) // self._length + 1 if len(counted) else 1
 
     def __call__(
@@ -95,7 +95,7 @@ class ChunkedPass:
         """Returns the weighted loss. `reseed(chunk)` fixes that chunk's dropout masks."""
         missing = (0, chunks * self._length - batch.tokens.shape[1])
         tokens = pad(batch.tokens, missing).split(self._length, dim=1)
-        targets = pad(batch.targets, missing, value=IGNORE).split(self._length, dim=1)
+        targets = pad(batch.targets, missing, value=IGNORED).split(self._length, dim=1)
         total = torch.zeros_like(weight)
         carried: _Stacked = _NO_STATE
         if self._truncate:

@@ -17,10 +17,10 @@ from lightning.fabric.strategies.ddp import DDPStrategy
 from lightning.fabric.strategies.deepspeed import DeepSpeedStrategy
 from torch import Tensor, nn
 
-from rwkv_peft.data.corpus import IGNORE
 from rwkv_peft.models.block import Block
 from rwkv_peft.models.rwkv import RWKV
 from rwkv_peft.ops.adamw import AdamBuffers, adamw_
+from rwkv_peft.ops.targets import IGNORED
 from rwkv_peft.training.groups import Group, Grouping
 from rwkv_peft.training.guard import Totals, Verdict
 from rwkv_peft.training.hardware import Hardware
@@ -141,7 +141,7 @@ class ZeroAdamW:
         """Changes no value, but makes the moments and copies the masters into the model."""
         tokens = torch.zeros(1, 64, dtype=torch.int64, device=self._placement.device)
         zero = torch.zeros((), device=tokens.device)
-        self.backward(self.module(tokens, torch.full_like(tokens, IGNORE), zero)[0])
+        self.backward(self.module(tokens, torch.full_like(tokens, IGNORED), zero)[0])
         self.update(Totals(loss=zero, counted=zero, scale=zero + 1), 0.0, 0.0)
 
     def backward(self, loss: Tensor) -> None:

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor, float32
 
-from rwkv_peft.ops.head_loss import IGNORED, L2WRAP
+from rwkv_peft.ops.head_loss import L2WRAP
 from rwkv_peft.ops.kernels.tiling import Tiling, padded
+from rwkv_peft.ops.targets import IGNORED
 
 ROW = Tiling(1, 16384, warps=16)
 
