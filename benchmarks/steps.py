@@ -13,6 +13,7 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.cases import CASES, MODELS, TABLES, VOCABULARY, Case, RandomWeights
+from benchmarks.cases import CASES, LORA_7, MODELS, TABLES, VOCABULARY, Case, RandomWeights
 from benchmarks.data import write_jsonl
 from rwkv_peft.checkpoints.read import ModelFile
 from rwkv_peft.config.train import train_settings
@@ -65,15 +66,21 @@ def plan_case(case: Case, folder: Path, steps: int, layers: int | None) -> RunPl
     return plan_run(settings, plan_weights(base, settings.method))
 
 
+def start_afresh() -> None:
+    """Leaves nothing of the case before on the card."""
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    torch.cuda.reset_peak_memory_stats()
+
+
 def measure(case: Case, profile: bool = False, layers: int | None = None) -> Result:
     warm_up, timed = (CHAT_WARM_UP, CHAT_TIMED) if case.chats else (WARM_UP, TIMED)
     steps = warm_up + timed
     # Random data earns every caution about the loss. Losing the CUDA graph is still reported.
     logging.getLogger("rwkv_peft.training").setLevel(logging.ERROR)
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(1.0)
-    torch.cuda.reset_peak_memory_stats()
+    start_afresh()
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         plan = plan_case(case, Path(folder), steps + 1, layers)
@@ -110,12 +117,24 @@ def profile_step(loop: Any, until: int) -> list[tuple[str, int, float]]:
     return [(name, launches[name], total / 1000) for name, total in microseconds.most_common()]
 
 
-def show(name: str, result: Result) -> None:
-    case = CASES[name]
+def measured(args: argparse.Namespace) -> Iterator[tuple[str, Case, Result]]:
+    for given in args.cases or ["steps", "memory"]:
+        for name in TABLES.get(given, [given]):
+            case = CASES[name]
+            yield name, case, measure(case, args.profile, args.layers)
+            if args.peer and case.flags == LORA_7:
+                from benchmarks.peer import measure_peer
+
+                start_afresh()
+                yield f"{name}, FLA + peft", replace(case, target_ms=None), measure_peer(case)
+
+
+def show(name: str, case: Case, result: Result) -> None:
+    predicted = f"{result['predicted_gib']:.2f}" if "predicted_gib" in result else ""
     print(
         f"| {name} | {case.micro_bsz} x {case.ctx_len} | {result['ms']:.1f} "
         f"| {case.target_ms or ''} | {result['tokens_per_s']:,.0f} | {result['reserved_gib']:.2f} "
-        f"| {result.get('predicted_gib', 0):.2f} | {case.target_gib or ''} |",
+        f"| {predicted} | {case.target_gib or ''} |",
         flush=True,
     )
     for kernel, launches, ms in result.get("kernels", [])[:30]:
@@ -132,6 +151,7 @@ def main() -> None:
     names = [*TABLES, *CASES]
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(names)}")
     parser.add_argument("--profile", action="store_true", help="list each case's slowest kernels")
+    parser.add_argument("--peer", action="store_true", help="add FLA with peft to version 7 LoRA")
     parser.add_argument("--layers", type=int, help="cut the models to this many blocks")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
@@ -144,11 +164,9 @@ def main() -> None:
     print("| Case | B x T | ms | Target | Tokens/s | GiB | Predicted | Target |")
     print("|---" * 8 + "|")
     results = []
-    for name in [
-        n for given in args.cases or ["steps", "memory"] for n in TABLES.get(given, [given])
-    ]:
-        results.append({"name": name, **measure(CASES[name], args.profile, args.layers), **setting})
-        show(name, results[-1])
+    for name, case, result in measured(args):
+        results.append({"name": name, **result, **setting})
+        show(name, case, result)
         if args.json:
             args.json.write_text(json.dumps(results, indent=1))
 

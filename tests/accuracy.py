@@ -68,6 +68,7 @@ def assert_last_row_stands_alone(operator, inputs, row):
 
     `operator` maps that many bf16 activations [B, *row] to one more.
     """
+    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 48 * 2**30:
         pytest.skip("needs 48 GiB of free GPU memory")
 

@@ -108,13 +108,17 @@ def test_a_rank_that_dies_ends_the_job(tmp_path, victim):
         assert process.wait() != 0
 
 
+FULL = "--lr_init 1e-3"
+WIDE_LORA = "--lora --lora_r 16 --lora_parts att,ffn,time,ln --lr_init 3e-3"
+
+
 @pytest.mark.gpu
 @needs_deepspeed
-@pytest.mark.parametrize(("stage", "method"), [(2, ""), (3, ""), (3, "--lora --lora_r 16")])
+@pytest.mark.parametrize(("stage", "method"), [(2, FULL), (3, FULL), (3, WIDE_LORA)])
 def test_offload_trains_on_one_card_as_the_direct_path_does(tmp_path, stage, method):
     job = Job.make(tmp_path)
     save_tiny(job.model, "6", n_layer=3, n_embd=128, head_size=64)
-    flags = f"{method} --accelerator gpu --ctx_len 64 --lr_init 1e-3 --epoch_steps 12"
+    flags = f"{method} --accelerator gpu --ctx_len 64 --epoch_steps 12"
     flags += " --accumulate_grad_batches 2 --val_split 0.1"
     with started(job.words(f"{flags} --strategy deepspeed_stage_{stage}_offload")) as process:
         direct = job.at("direct")

@@ -45,6 +45,8 @@ def choose_backend(
             continue
         obstacle = find_obstacle(job)
         if obstacle is None:
+            # Without this, Triton 3.9 warns that it will stop fusing multiplies and adds.
+            os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
             if requested == "auto" and backend == "cuda":
                 _log.info("Using the CUDA kernels.")
             return backend

@@ -29,8 +29,9 @@ _FIXED_BYTES = GIB // 10
 _FRAGMENTATION = 1.05
 # How far off a prediction may be. Within it a run is tried, and half of it is kept spare.
 _ERROR = 0.1
-# --grad_cp 1 keeps the last block, and with it the working copies, if it takes no more than this.
-_LEAN = 1.04
+# For a batch of this many tokens, --grad_cp 1 spares the last block, and so keeps the working
+# copies, if that multiplies the memory by less than this. Smaller batches are chosen to save memory.
+_LARGE_BATCH, _LEAN = 4096, 1.04
 # The inputs, outputs and temporaries of the graphs that pass a state and its gradient along.
 _STATES_IN_FLIGHT = 10
 
@@ -253,7 +254,12 @@ def plan_memory(
     if hardware.device_type == "cpu":
         return MemoryPlan(load, choices[0])
     available = _available(settings)
-    if settings.hardware.grad_cp == "1" and sum(load.usage(layers - 1)) < _LEAN * load.least():
+    large = largest_batch[0] * largest_batch[1] >= _LARGE_BATCH
+    if (
+        settings.hardware.grad_cp == "1"
+        and large
+        and sum(load.usage(layers - 1)) < _LEAN * load.least()
+    ):
         choices = [layers - 1, layers]
     fitting = (n for n in choices if available is None or _fits(sum(load.usage(n)), available))
     recomputed = next(fitting, choices[-1])
