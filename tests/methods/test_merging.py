@@ -184,6 +184,19 @@ def test_the_output_never_replaces_an_input(tmp_path, base, refused):
     refused(merge(base, path, other), "a run's checkpoint")
 
 
+def test_the_output_replaces_only_an_earlier_merge(tmp_path, base, output, refused):
+    path, _ = saved_run(tmp_path / "run", base, peft="lora")
+    (tmp_path / "chats.jsonl").write_text('{"text": "Keep me."}')
+    shutil.copy(path, tmp_path / "adapter.pth")
+    save_tiny(tmp_path / "deeper.pth", "6", n_layer=3)
+    for name in ("chats.jsonl", "adapter.pth", "deeper.pth"):
+        before = (tmp_path / name).read_bytes()
+        refused(merge(base, path, tmp_path / name), "not an earlier merge")
+        assert (tmp_path / name).read_bytes() == before
+    refused(merge(base, path, tmp_path / "tuned.gguf"), "rwkv-peft export")
+    assert [merge(base, path, output) for _ in range(2)] == [0, 0]
+
+
 def test_each_script_merges_only_its_method(tmp_path, base, output, refused):
     lora, _ = saved_run(tmp_path / "lora", base, peft="lora")
     pissa, _ = saved_run(tmp_path / "pissa", base, peft="pissa")

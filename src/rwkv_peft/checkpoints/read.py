@@ -21,7 +21,7 @@ from rwkv_peft.models.shape import ModelShape
 _PREFIXES = ("_forward_module.", "model.")
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)
-_ADAPTER_SUFFIXES = (".lora_A", ".lora_B", ".disha", ".init_lora_A", ".init_lora_B")
+_RWKV_NAMES = ("blocks.", "emb.", "head.", "ln_out.")
 _PICKLE_START = b"\x80"
 _ZIP_START = b"PK\x03\x04"
 
@@ -39,13 +39,15 @@ def open_model(spec: str | Path) -> ModelFile:
     """Map the model that `--load_model` names, and check every tensor's name and shape."""
     path = locate(spec)
     tensors = read_folder(path, read_tensors) if path.is_dir() else read_tensors(path)
-    if not holds_model(tensors):
+    if not _holds_matrices(tensors) and all(name.startswith(_RWKV_NAMES) for name in tensors):
         raise UserError(
             f"{path} holds an adapter or states, not a whole RWKV model. Give the base model here, "
             "and this file to --adapter or --lora_load."
-            if any(name.endswith((*_ADAPTER_SUFFIXES, ".time_state")) for name in tensors)
-            else f"{path} is not an RWKV model: it has no emb.weight. Use a checkpoint with "
-            "BlinkDL's tensor names."
+        )
+    if "emb.weight" not in tensors:
+        raise UserError(
+            f"{path} is not an RWKV model: it has no emb.weight. Use a checkpoint with BlinkDL's "
+            "tensor names."
         )
     try:
         shape = ModelShape.from_tensors({name: tuple(t.shape) for name, t in tensors.items()})
@@ -56,9 +58,11 @@ def open_model(spec: str | Path) -> ModelFile:
 
 def holds_model(tensors: Mapping[str, Tensor]) -> bool:
     """Whether these are a model's own weights. An adapter may hold the embedding too."""
-    has_matrices = any(name.endswith(".att.key.weight") for name in tensors)
-    has_adapters = any(name.endswith(_ADAPTER_SUFFIXES) for name in tensors)
-    return "emb.weight" in tensors and (has_matrices or not has_adapters)
+    return "emb.weight" in tensors and _holds_matrices(tensors)
+
+
+def _holds_matrices(tensors: Mapping[str, Tensor]) -> bool:
+    return any(name.endswith((".key.weight", ".value.weight")) for name in tensors)
 
 
 def locate(spec: str | Path) -> Path:

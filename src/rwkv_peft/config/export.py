@@ -6,7 +6,7 @@ from pathlib import PurePath
 from rwkv_peft.config.setting import setting
 from rwkv_peft.errors import UserError
 
-_BY_SUFFIX = {".gguf": "gguf", ".st": "ai00", ".state": "ai00-state"}
+FORMAT_BY_SUFFIX = {".gguf": "gguf", ".st": "ai00", ".state": "ai00-state"}
 _FORMATS = ("gguf", "hf", "ai00", "ai00-lora", "ai00-state", "lora")
 
 
@@ -40,7 +40,7 @@ class ExportSettings:
 
     @property
     def target(self) -> str:
-        target = self.format or _BY_SUFFIX.get(PurePath(self.output).suffix.lower())
+        target = self.format or FORMAT_BY_SUFFIX.get(PurePath(self.output).suffix.lower())
         if target is None:
             raise UserError(
                 f"The name {self.output} does not say what to write. "

@@ -2,8 +2,10 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from rwkv_peft.checkpoints.read import open_model
 from rwkv_peft.checkpoints.record import AdapterRecord, record_path
 from rwkv_peft.checkpoints.write import write_tensors
+from rwkv_peft.config.export import FORMAT_BY_SUFFIX
 from rwkv_peft.config.method import AdapterSettings, MergeSettings
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.adapters import Factors
@@ -19,12 +22,15 @@ from rwkv_peft.methods.meft import check_mergeable, widened
 from rwkv_peft.methods.parts import holds_states, linear_of, part_of
 from rwkv_peft.methods.pissa import residual
 from rwkv_peft.methods.saved import NAMES, SavedAdapter, open_adapter
+from rwkv_peft.models.shape import ModelShape
 from rwkv_peft.ops.device import DTYPES
 from rwkv_peft.ops.quantized import WeightFormat, row_slices
 
 _log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
+_RUN_FILES = re.compile(r"(rwkv-([0-9]+|init|final|last-good)|init_(lora|pissa))\.pth")
+
 TOLERATED_LOSS = 0.1
 # Rounding is judged on every 64th row of a large tensor.
 _SAMPLE_STRIDE, _SAMPLE_VALUES = 64, 2**14
@@ -190,6 +196,7 @@ def merge(settings: MergeSettings, adapter: AdapterSettings, *, only: str | None
     source = Path(adapter.adapter).expanduser()
     start = saved.start.path if saved.start else None
     check_output(output, [base.path, source, record_path(source), start])
+    _check_merge_output(output, base.shape)
     note = write_merged(
         output,
         MergedWeights(base.tensors, saved, device),
@@ -254,7 +261,28 @@ def check_output(output: Path, inputs: list[Path | None]) -> None:
         files = path.iterdir() if path.is_dir() else [path]
         if any(file.exists() and output.samefile(file) for file in files):
             raise UserError(f"The output would replace the input {path}. Choose another name.")
-    if output.suffix == ".pth" and AdapterRecord.describes(output):
+    if _RUN_FILES.fullmatch(output.name):
         raise UserError(
             f"The output would replace {output}, a run's checkpoint. Choose another name."
         )
+
+
+def _check_merge_output(output: Path, base: ModelShape) -> None:
+    """The original's commands have no --overwrite, so a merge may replace an earlier one."""
+    if output.suffix.lower() in FORMAT_BY_SUFFIX:
+        raise UserError(
+            f"Merging writes a .pth or .safetensors file. For {output.name}, use "
+            "`rwkv-peft export` with the same flags."
+        )
+    if not output.is_file() or not output.stat().st_size:
+        return
+    with suppress(UserError):
+        found = open_model(output).shape
+        # MEFT widens the channel mix, and a merge may add states.
+        alike = replace(found, dim_ffn=base.dim_ffn, has_time_state=base.has_time_state) == base
+        if alike and not AdapterRecord.describes(output):
+            return
+    raise UserError(
+        f"{output} exists, and is not an earlier merge of this model. Choose another name, or "
+        "delete that file."
+    )
