@@ -50,6 +50,8 @@ class _Convert(argparse.Action):
             value = self.option.convert([values] if isinstance(values, str) else values)
         except UserError as error:
             parser.error(f"{option_string}: {error}")
+        if self.option.flag.if_repeated and getattr(namespace, self.dest, value) != value:
+            parser.error(f"{option_string} is given twice. {self.option.flag.if_repeated}")
         if self.option.many and not self.option.flag.choices:
             value = getattr(namespace, self.dest, ()) + value
         setattr(namespace, self.dest, value)

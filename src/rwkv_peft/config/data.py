@@ -95,6 +95,9 @@ class DataSettings:
                 f"--sft_field has {len(self.sft_field)} names. Give the prompt column and the "
                 "answer column, with quotes around a name that has spaces."
             )
+        if len(self.sft_field) == 1 and re.fullmatch(r"\w+,\w+", self.sft_field[0]):
+            spaced = self.sft_field[0].replace(",", " ")
+            raise UserError(f"--sft_field takes its names without a comma. Write {spaced}.")
         if self.data_type == "uint16" and (self.my_sample_len or 0) < 2:
             raise UserError(
                 "--data_type uint16 has no row length. Add --my_sample_len N, with N at least 2."

@@ -157,7 +157,7 @@ class AdapterSettings:
     adapter: str = setting(
         "",
         "A LoRA, PiSSA, MiSS, MEFT or state file.",
-        aliases=("lora_checkpoint", "state_checkpoint"),
+        aliases=("lora_checkpoint", "state_checkpoint", "lora_load"),
     )
     type: str | None = setting(
         None, "The adapter's method.", choices=("lora", "pissa", "miss", "bone", "disha", "state")

@@ -16,6 +16,7 @@ class Flag:
     aliases: Sequence[str] = ()
     minimum: float | None = None
     maximum: float | None = None
+    if_repeated: str = ""  # advice that refuses a second value, which would otherwise win
 
 
 def setting(default: T, help: str, **flag: Any) -> T:

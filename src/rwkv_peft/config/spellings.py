@@ -39,6 +39,7 @@ _JSON_FLAGS: dict[str, tuple[Sequence[str], dict[str, str]]] = {
     "lisa_config": (["lisa"], {"lisa_r": "lisa_r", "lisa_k": "lisa_k"}),
     "miss_config": (["miss"], _MISS_KEYS),
     "disha_config": (["miss"], _MISS_KEYS),
+    "bone_config": (["miss"], {f"bone_{key}": name for key, name in _MISS_KEYS.items()}),
     "peft_config": (ADAPTER_METHODS, {"r": "lora_r", **_LORA_KEYS}),
 }
 # "mode" is what the original's default --miss_config holds.
@@ -60,6 +61,7 @@ class Spellings:
         None,
         "state and states mean --state_tune; infctx means --long_context.",
         choices=("none", "state", "states", "infctx"),
+        if_repeated="To tune states on long context, write --state_tune --long_context",
     )
     fla: bool = setting(False, "--op triton.")
     pissa_load: str = setting("", "--lora_load, for PiSSA.")
@@ -68,6 +70,7 @@ class Spellings:
     lisa_config: str = _json_flag("lisa_config")
     miss_config: str = _json_flag("miss_config")
     disha_config: str = _json_flag("disha_config")
+    bone_config: str = _json_flag("bone_config")
     peft_config: str = _json_flag("peft_config")
 
 
@@ -192,7 +195,7 @@ def _read_json_flag(flag: str, text: str, keys: Mapping[str, str]) -> dict[str, 
             raise UserError(
                 f"--{flag} has no key {key!r}{suggestion(key, keys)} It takes {', '.join(keys)}."
             )
-        if key == "mode":
+        if keys[key] == "mode":
             _check_miss_mode(flag, value)
         elif value not in ("", None):
             try:
@@ -204,7 +207,7 @@ def _read_json_flag(flag: str, text: str, keys: Mapping[str, str]) -> dict[str, 
 
 def _check_miss_mode(flag: str, mode: Any) -> None:
     if mode not in _MISS_MODES:
-        raise UserError(f'--{flag}: the mode {mode} is not supported. Use "mode": "bone".')
+        raise UserError(f'--{flag}: the mode {mode} is not supported. Use "bone".')
 
 
 def _check_experiments(values: Values) -> None:
