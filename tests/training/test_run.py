@@ -5,9 +5,11 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from datetime import datetime
 from statistics import fmean
 
+import numpy as np
 import pytest
 import torch
 
@@ -205,13 +207,14 @@ def test_epoch_begin_carries_on_in_the_same_folder_with_new_data(job):
     assert (job.folder / "init_lora.pth").read_bytes() == start
 
 
-def test_a_run_that_died_before_its_first_save_is_not_in_the_way(job, monkeypatch):
+def test_a_run_that_died_before_its_first_save_is_not_in_the_way(job, monkeypatch, capsys):
     def run_out(*args):
         raise MemoryError
 
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+    with monkeypatch.context() as patch:
         patch.setattr(step.Stepper, "step", run_out)
-        job.train("--PISSA --epoch_steps 2 --lora_r 8")
+        assert job.train("--PISSA --epoch_steps 2 --lora_r 8") == 2
+    assert "memory ran out" in capsys.readouterr().err
     assert job.train("--PISSA --epoch_steps 2 --lora_r 4") == 0
     assert {min(tensor.shape) for tensor in job.weights("init_lora.pth").values()} == {4}
 
@@ -322,3 +325,65 @@ def test_spaces_and_chinese_in_paths_work_in_the_c_locale(tmp_path):
     done = subprocess.run(command, env=os.environ | plain, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert job.column("step") == [1, 2, 3, 4]
+
+
+def test_a_token_that_the_probes_missed_stops_the_run_with_its_work_saved(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("rwkv_peft.data.corpus.probes", lambda length: [])
+    job = replace(Job.make(tmp_path), data=tmp_path / "tokens.npy")
+    tokens = np.arange(200, dtype=np.int32)
+    tokens[100] = 256
+    np.save(job.data, tokens)
+    assert job.train("--lora --data_shuffle 0") == 2
+    assert "token 256 at position 100" in capsys.readouterr().err
+    assert job.column("step") == [1, 2, 3]
+    assert job.checkpoints() == ["rwkv-last-good.pth"]
+    assert (job.folder / "resume/step-3.state").exists()
+
+
+def test_the_users_own_files_in_the_folder_are_kept(tmp_path):
+    job = Job.make(tmp_path)
+    job.folder.mkdir()
+    own = [job.folder / name for name in ("settings.yaml", ".download.partial")]
+    for path in own:
+        path.write_text("lora_r: 4  # enough\n")
+    assert job.train(f"--lora --epoch_steps 1 -c {own[0]}") == 0
+    assert [path.read_text() for path in own] == ["lora_r: 4  # enough\n"] * 2
+    assert "lora_r: 4" in (job.folder / "settings-resolved.yaml").read_text()
+
+
+def test_a_merge_that_cannot_be_made_is_refused_before_training(tmp_path, capsys):
+    job = Job.make(tmp_path)
+    assert job.train("--peft meft --meft_neurons 16 --meft_topk 4 --merge 1") == 2
+    assert "cannot be merged" in capsys.readouterr().err
+    assert not job.folder.exists()
+
+
+NEW = "--load_model 0 --n_layer 1 --n_embd 16 --head_size_a 16 --epoch_steps 1"
+
+
+def test_a_replaced_models_characters_are_not_left_for_the_next_one(tmp_path):
+    job = Job.make(tmp_path)
+    assert job.train(NEW) == 0
+    assert (job.folder / "vocab.json").exists()
+    assert job.train(f"{NEW} --tokenizer bytes --vocab_size 300 --overwrite") == 0
+    assert not (job.folder / "vocab.json").exists()
+
+
+def test_the_suggested_prompt_is_in_the_models_characters(tmp_path, capsys):
+    job = Job.make(tmp_path)
+    job.data.write_text("0123456789" * 10)
+    assert job.train(NEW) == 0
+    words = shlex.split(capsys.readouterr().err.splitlines()[-1])
+    assert main([*words[words.index("generate") :], "--max_tokens", "1"]) == 0
+
+
+def test_epoch_begin_alone_says_that_it_continues_no_checkpoint(tmp_path, capsys):
+    job = Job.make(tmp_path)
+    flags = "--lora --epoch_steps 1"
+    assert job.train(flags) == 0
+    assert job.train(f"{flags} --epoch_begin 1 --lora_load {job.folder}/rwkv-0.pth") == 0
+    assert "only numbers" not in capsys.readouterr().err
+    assert job.train(f"{flags} --epoch_begin 2") == 0
+    assert "only numbers" in capsys.readouterr().err

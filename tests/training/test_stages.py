@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 
@@ -84,6 +86,41 @@ def test_an_adapter_on_stage_ones_model_trains_the_embedding_head_and_norms(job)
             job.train(f"--load_model 0 --lora --my_pile_stage 3 --my_exit_tokens 128 {more}") == 0
         )
     assert {"emb.weight", "head.weight", "ln_out.weight"} < set(job.weights("rwkv-final.pth"))
+
+
+def test_a_new_model_is_known_by_its_weights_and_not_by_its_name(job):
+    assert job.train(f"{NEW} --my_pile_stage 1") == 0
+    new = shutil.move(job.folder / "rwkv-init.pth", job.model.with_name("new.pth"))
+    shutil.copy(job.model, job.folder / "rwkv-init.pth")
+    assert job.train("--load_model 0 --lora --my_pile_stage 3 --my_exit_tokens 32") == 0
+    assert "emb.weight" not in job.weights("rwkv-final.pth")
+    assert job.at("new").train(f"--load_model {new} --lora --epoch_steps 1") == 0
+    assert "emb.weight" in job.at("new").weights("rwkv-0.pth")
+
+
+@pytest.mark.parametrize("method", ["--PISSA", "--lora --lora_parts time"])
+def test_a_stage_resumes_from_its_settings_file_in_a_folder_that_has_moved(job, method):
+    whole, moved = job.at("whole"), job.at("moved")
+    flags = f"{method} --my_pile_stage 3 --my_exit_tokens 250"
+    for each in (whole, job):
+        assert each.train(f"{NEW} {flags} --my_exit 0") == 0
+    assert whole.train(f"{NEW} {flags}") == 0
+    assert job.train(f"{NEW} {flags} --my_exit 1") == 0
+    job.folder.rename(moved.folder)
+    again = ["-c", f"{moved.folder}/settings.yaml", "--proj_dir", str(moved.folder)]
+    assert main(["train", *again, "--resume", "--my_exit", "9"]) == 0
+    assert_same_run(moved, whole)
+
+
+def test_a_stage_does_not_discard_steps_that_only_the_resume_state_has(job, capsys):
+    flags = "--my_pile_stage 3 --my_exit_tokens 400 --epoch_save 9"
+    assert job.train(f"{flags} --my_exit 1") == 0
+    (job.folder / "rwkv-1.pth").unlink()  # As if stopped between two checkpoints.
+    before = job.contents()
+    assert job.train(flags) == 2
+    assert "step-6.state" in capsys.readouterr().err
+    assert job.contents() == before
+    assert job.train(f"{flags} --overwrite") == 0
 
 
 def test_a_stage_with_no_tokens_left_only_writes_the_final_model(job):

@@ -9,7 +9,7 @@ from pathlib import Path
 from rwkv_peft.errors import UserError
 
 # What a killed writer leaves behind.
-PARTIAL_FILES = ".*.partial"
+PARTIAL_FILES = f".*.{'[0-9a-f]' * 8}*.partial"
 
 
 @contextmanager

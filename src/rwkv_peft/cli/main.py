@@ -93,6 +93,9 @@ def _exit_status(action: Callable[[], None]) -> int:
         except UserError as error:
             log.error("%s", error)
             return 2
+        except MemoryError:
+            log.error("The host's memory ran out. Lower --ctx_len or --micro_bsz, or free some.")
+            return 2
         except KeyboardInterrupt:
             log.info("Interrupted.")
             return 130

@@ -14,7 +14,7 @@ MAX_BYTES = 256 * 1024
 
 # These say what to do this once. Saved, they would make a rerun delete or skip its work.
 _NOT_SAVED = ("resume", "overwrite", "dry_run")
-_HEADER = "# The settings of this run. To repeat it: rwkv-peft train -c FILE --proj_dir NEW\n"
+SETTINGS_HEADER = "# This run's settings. To repeat it: rwkv-peft train -c FILE --proj_dir NEW\n"
 
 # A mapping, as (key, value) in the file's order. Numbers stay text until a flag converts them.
 Pairs = tuple[tuple[str, Any], ...]
@@ -46,7 +46,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def settings_text(settings: TrainSettings) -> str:
     """A configuration file that repeats the run, from any working directory."""
-    sections = [_HEADER]
+    sections = [SETTINGS_HEADER]
     for group in settings.groups():
         values = {
             option.name: _saved(option, getattr(group, option.name))

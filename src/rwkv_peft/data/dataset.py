@@ -44,10 +44,15 @@ class TrainingData:
         """None for token files whose vocabulary fits no known tokenizer."""
         return self.vocabulary.tokenizer
 
-    def save_vocabulary(self, folder: Path) -> None:
-        """A vocabulary of characters goes beside the model, where later commands look for it."""
+    def save_vocabulary(self, folder: Path, replaces_model: bool = False) -> None:
+        """A vocabulary of characters goes beside the model, where later commands look for it.
+
+        They must not find that of a model which this one, with another tokenizer, replaces.
+        """
         if isinstance(self.vocabulary.in_use, Characters):
             save_characters(self.vocabulary.in_use, folder / VOCABULARY_FILE)
+        elif self.vocabulary.in_use and replaces_model:
+            (folder / VOCABULARY_FILE).unlink(missing_ok=True)
 
     def coverage(self, samples: int) -> str | None:
         """What to tell the user if a run of so many samples does not reach all the data."""

@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from rwkv_peft.checkpoints.read import ModelFile, open_model
-from rwkv_peft.checkpoints.record import fingerprint
 from rwkv_peft.config import method as defaults
 from rwkv_peft.config.method import AdapterSettings, MethodSettings, canonical_quant
 from rwkv_peft.config.model import ModelSettings
@@ -29,6 +28,7 @@ _log = logging.getLogger(__name__)
 
 INIT_FILE = "rwkv-init.pth"
 _PLACEHOLDER = "rwkv-0"
+_BLOCK_OUTPUTS = (".att.output.weight", ".ffn.value.weight")
 
 
 @dataclass(frozen=True)
@@ -72,11 +72,6 @@ class ModelPlan:
         """The most that one rwkv-N.pth takes."""
         names = self.layout.trained.union(self.loaded.tensors if self.loaded else ())
         return 4 * sum(p.numel() for name, p in self.model.named_parameters() if name in names)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Of the base. Empty for a new model, also on resume: its seed and sizes define it."""
-        return fingerprint(self.base.tensors) if self.base and not self.untrained else ""
 
     @property
     def input_files(self) -> list[Path]:
@@ -133,7 +128,13 @@ def plan_model(
     else:
         return _plan(fresh_shape(model, vocab_size), None, method, model.dropout, untrained=True)
     check_sizes(model, base)
-    return _plan(base.shape, base, method, model.dropout, untrained=model.from_scratch)
+    return _plan(base.shape, base, method, model.dropout, untrained=_is_untrained(base))
+
+
+def _is_untrained(base: ModelFile) -> bool:
+    """The blocks of a new model add nothing yet. Its name is no guide: users rename models."""
+    outputs = (name for name in base.tensors if name.endswith(_BLOCK_OUTPUTS))
+    return not any(base.tensors[name].any() for name in outputs)
 
 
 def plan_weights(base: ModelFile, method: MethodSettings, dropout: float = 0.0) -> ModelPlan:
@@ -205,10 +206,12 @@ def _check_method(settings: MethodSettings, shape: ModelShape, untrained: bool) 
     if settings.name == "state" and untrained:
         raise UserError(
             "State tuning needs a trained model: in a new one the state does not reach the output. "
-            "Give --load_model."
+            "Give one with --load_model."
         )
     if settings.peft == "meft" and untrained:
-        raise UserError("MEFT adds to a trained model, and trains nothing else. Give --load_model.")
+        raise UserError(
+            "MEFT adds to a trained model, and trains nothing else. Give one with --load_model."
+        )
     if settings.peft == "lisa" and settings.lisa_r > shape.n_layer:
         raise UserError(
             f"--lisa_r is {settings.lisa_r}, but the model has {shape.n_layer} layers. Lower it."

@@ -41,11 +41,13 @@ def course_of(
         for name, value in settings.flat().items()
         if name not in _FREE | _RESOLVED
     }
+    # A new model has no file until the run has begun. Its seed and sizes define it.
+    base = fingerprint(model.base.tensors) if model.base and not settings.model.from_scratch else ""
     loaded = fingerprint(model.loaded.tensors) if model.loaded else ""
     batch = "--micro_bsz x --accumulate_grad_batches x --devices x --num_nodes"
     epoch = "--epoch_steps x --micro_bsz x --devices x --num_nodes"
     return flags | {
-        "the checksum of --load_model": model.fingerprint[:12],
+        "the checksum of --load_model": base[:12],
         "the checksum of --lora_load": loaded[:12],
         "--pissa_init": Path(settings.method.pissa_init).name,
         **{f"the model's {name}": size for name, size in asdict(model.shape).items()},

@@ -27,6 +27,12 @@ def finish(loop: Loop) -> None:
             "bf16 to fp16, and check the model with `rwkv-peft eval`. If the data was the cause, "
             "--resume goes on after those batches."
         )
+    if loop.data_fault:
+        saver.weights(LAST_GOOD)
+        raise UserError(
+            f"{loop.data_fault} The run stopped before that batch, after step {loop.position.step}."
+            f" Its weights are in {folder / LAST_GOOD} and in the resume state."
+        )
     if loop.exit_status:
         logger.info(
             "Stopped after step %d of %d, with the state saved. To continue, add --resume to the "

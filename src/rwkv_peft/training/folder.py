@@ -13,6 +13,8 @@ from filelock import FileLock, Timeout
 
 from rwkv_peft.checkpoints.atomic import PARTIAL_FILES, atomic_path
 from rwkv_peft.checkpoints.record import record_path
+from rwkv_peft.config.files import SETTINGS_HEADER, settings_text
+from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -20,7 +22,8 @@ logger = logging.getLogger(__name__)
 FINAL = "rwkv-final.pth"
 MERGED = "rwkv-merged.pth"
 LAST_GOOD = "rwkv-last-good.pth"
-SETTINGS = "settings.yaml"
+_SETTINGS = "settings.yaml"
+_RESOLVED_SETTINGS = "settings-resolved.yaml"
 
 _STATES = "resume"
 _LOCK = ".lock"
@@ -36,7 +39,7 @@ def size_text(size: float) -> str:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """`--proj_dir`. It need not exist; only `held`, `write_text` and `remove` change anything."""
+    """`--proj_dir`. It need not exist; only `held`, `write_*` and `remove` change anything."""
 
     path: Path
 
@@ -56,6 +59,11 @@ class RunFolder:
         numbered = [path for epoch, path in self.checkpoints().items() if epoch >= first_epoch]
         named = [self.path / name for name in (FINAL, LAST_GOOD, MERGED)]
         return numbered + [path for path in named if path.exists()]
+
+    def name_of(self, file: str) -> str:
+        """The file's name if it lies here, which stays true when the folder moves; else ""."""
+        path = Path(file).expanduser()
+        return path.name if path.is_file() and path.parent.resolve() == self.path.resolve() else ""
 
     def check_writable(self) -> None:
         existing = self._nearest_existing()
@@ -103,6 +111,14 @@ class RunFolder:
         with atomic_path(self.path / name) as partial:
             partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
+    def write_settings(self, settings: TrainSettings) -> None:
+        """A settings.yaml that no run wrote is the user's own configuration."""
+        name, path = _SETTINGS, self.path / _SETTINGS
+        if path.is_file() and SETTINGS_HEADER.strip().encode() not in path.read_bytes():
+            name = _RESOLVED_SETTINGS
+            logger.info("%s is kept as it is. The run's settings go in %s.", path, name)
+        self.write_text(name, settings_text(settings))
+
     def remove(self, paths: Sequence[Path]) -> None:
         """Delete these files, and the record beside each checkpoint."""
         for path in paths:
@@ -127,13 +143,18 @@ class RunFolder:
         return next(place for place in (path, *path.parents) if os.path.lexists(place))
 
 
-def earlier_work(folder: RunFolder, first_epoch: int, initial: Sequence[Path]) -> list[Path]:
-    """What a new run from `first_epoch` that writes the `initial` files would destroy."""
+def earlier_work(
+    folder: RunFolder, first_epoch: int, initial: Sequence[Path], state_epoch: int
+) -> list[Path]:
+    """What a new run from `first_epoch` that writes the `initial` files would destroy.
+
+    A resume state counts if it holds steps that the checkpoint being continued lacks.
+    """
     states = folder.states()
     lost = folder.results(first_epoch)
     continues = any(epoch < first_epoch for epoch in folder.checkpoints())
-    if not continues:
-        lost += [path for step, path in states.items() if step > 0]
+    if not continues or state_epoch >= first_epoch:
+        lost += [path for step, path in reversed(states.items()) if step > 0]
     # A run that died before its first save, say out of memory, leaves nothing worth keeping.
     if lost or continues or list(states) != [0]:
         lost += [path for path in initial if path.exists()]

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+from rwkv_peft.data.batch import Batch
+from rwkv_peft.errors import UserError
 from rwkv_peft.training.clock import StepClock
 from rwkv_peft.training.folder import FINAL, checkpoint_name
 from rwkv_peft.training.health import Health
@@ -40,6 +42,7 @@ class Loop:
         self.plan, self.stepper, self.position = saver.plan, saver.stepper, saver.position
         self.saver, self.reports = saver, reports
         self.exit_status = 0
+        self.data_fault = ""  # why a batch could not be made
         self._ranks = saver.ranks
         self._schedule = self.plan.schedule
         self._clock = StepClock(device)
@@ -51,7 +54,7 @@ class Loop:
     def run(self, until: int | None = None) -> None:
         """Train to the end of the run, or until that many steps are done.
 
-        A signal or a string of bad steps ends it early, with the resume state written.
+        A signal, a string of bad steps or a bad token ends it early, with the resume state written.
         """
         first, end = self.position.step, min(until or self._schedule.steps, self._schedule.steps)
         showing = self.reports.showing(first) if self.reports else nullcontext()
@@ -60,8 +63,10 @@ class Loop:
                 self._report(self._place(0, self._schedule.epoch(0)) | figures)
             self._clock.restart()
             previous = None
+            batches = self._batches(first) if first < end else []
             for step in range(first, end):
-                current = self._queue(step)
+                current = self._queue(step, batches)
+                batches = self._next_batches(step + 1) if step + 1 < end else []
                 if previous is not None:
                     self._report(self._read(previous))
                 previous = current
@@ -75,13 +80,22 @@ class Loop:
                         return
                     self._clock.restart()
 
-    def _queue(self, step: int) -> _Queued:
-        """Make the step's batches while the card runs the one before, and queue it behind."""
-        plan, schedule = self.plan, self._schedule
-        batches = [
-            plan.data.train.batch(indices, plan.start.origin.seed)
-            for indices in schedule.micro_batches(step, self._ranks.rank)
+    def _batches(self, step: int) -> list[Batch]:
+        return [
+            self.plan.data.train.batch(indices, self.plan.start.origin.seed)
+            for indices in self._schedule.micro_batches(step, self._ranks.rank)
         ]
+
+    def _next_batches(self, step: int) -> list[Batch]:
+        """Made while the card runs the step before, so that on a fault all ranks stop after it."""
+        try:
+            return self._batches(step)
+        except UserError as error:
+            self.data_fault = str(error)
+            return []
+
+    def _queue(self, step: int, batches: list[Batch]) -> _Queued:
+        plan, schedule = self.plan, self._schedule
         rate = schedule.learning_rate(step)
         result = self.stepper.step(
             batches, rate, schedule.weight_decay(step, plan.settings.optimizer)
@@ -91,10 +105,13 @@ class Loop:
         return _Queued(step, rate, result, self._clock.lap(), (tokens, counted))
 
     def _agree(self, signals: StopRequest) -> tuple[bool, bool]:
-        """Whether any rank was told to stop, and whether the resume state is due."""
+        """Whether any rank has to stop, and whether the resume state is due."""
         minutes = (time.monotonic() - self._state_written) / 60
         late = minutes >= self.plan.settings.run.resume_minutes
-        stop, due = self._ranks.sums([signals.number, late])
+        signalled, faults, due = self._ranks.sums([signals.number, bool(self.data_fault), late])
+        if faults:
+            self.data_fault = self._ranks.first_text(self.data_fault)
+        stop = signalled or faults
         return bool(stop), bool(stop or due or self.health.failed)
 
     def _read(self, queued: _Queued) -> Row:
@@ -102,8 +119,8 @@ class Loop:
         outcome, seconds = queued.result.read(), queued.seconds()
         tokens, counted = map(int, self._ranks.sums(queued.tokens))
         position = self.position
-        position.step = queued.step + 1
-        row = self._place(position.step, self._schedule.epoch(queued.step))
+        position.step, position.epoch = queued.step + 1, self._schedule.epoch(queued.step)
+        row = self._place(position.step, position.epoch)
         self.health.note(row["step"], outcome, counted)
         if counted and not outcome.skipped:
             position.epoch_loss_sum += outcome.loss

@@ -3,14 +3,13 @@
 import logging
 
 from rwkv_peft.checkpoints.write import write_tensors
-from rwkv_peft.config.files import settings_text
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.plan import INIT_FILE
 from rwkv_peft.methods.sizes import fresh_shape
 from rwkv_peft.models.initialise import initial_tensors
 from rwkv_peft.terminal import printable
-from rwkv_peft.training.folder import SETTINGS, check_replaceable
+from rwkv_peft.training.folder import check_replaceable
 from rwkv_peft.training.hardware import is_first_rank
 from rwkv_peft.training.plan import open_folder, open_training_data, with_seed
 from rwkv_peft.training.summary import model_line
@@ -46,9 +45,9 @@ def write_new_model(settings: TrainSettings) -> None:
     with folder.held():
         folder.remove(lost)
         if data:
-            data.save_vocabulary(folder.path)
+            data.save_vocabulary(folder.path, replaces_model=target in lost)
         write_tensors(target, initial_tensors(shape, run.random_seed))
-        folder.write_text(SETTINGS, settings_text(settings))
+        folder.write_settings(settings)
     logger.info(
         "Wrote %s: %s.\nStage 1 trains nothing, so the flags for training had no effect. To train, "
         "run the same command with --my_pile_stage 3.",

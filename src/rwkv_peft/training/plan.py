@@ -12,6 +12,7 @@ from rwkv_peft.data.dataset import TrainingData, open_data
 from rwkv_peft.data.order import STAGED_EPOCH_SAMPLES
 from rwkv_peft.data.rows import Windows
 from rwkv_peft.errors import UserError
+from rwkv_peft.methods.meft import check_mergeable
 from rwkv_peft.methods.plan import INIT_FILE, ModelPlan, plan_model
 from rwkv_peft.training.course import course_of
 from rwkv_peft.training.folder import RunFolder, check_replaceable, earlier_work
@@ -24,9 +25,10 @@ from rwkv_peft.training.resume import (
     SavedState,
     check_same_course,
     latest_state,
+    newest_epoch,
 )
 from rwkv_peft.training.schedule import Schedule
-from rwkv_peft.training.stages import continue_stage, starting_from
+from rwkv_peft.training.stages import continue_stage, resume_stage
 from rwkv_peft.training.trackers import check_trackers
 
 logger = logging.getLogger(__name__)
@@ -53,7 +55,7 @@ class RunPlan:
             return []
         run = self.settings.run
         initial = self.model.initial_files(self.folder.path)
-        lost = earlier_work(self.folder, run.epoch_begin, initial)
+        lost = earlier_work(self.folder, run.epoch_begin, initial, newest_epoch(self.folder))
         check_replaceable(lost, self.model.input_files, run.overwrite)
         return lost
 
@@ -71,13 +73,15 @@ def plan_run(settings: TrainSettings, model: ModelPlan | None = None) -> RunPlan
         data = open_training_data(settings, model)
     if model.layout.meft:
         check_meft(model.layout.meft, model.shape.n_embd, settings, hardware)
+        if settings.run.merge:
+            check_mergeable(model.layout.meft)
     _check_reports(settings, data)
     schedule = _schedule(settings, data, hardware.world_size)
     origin = Origin(
         seed=settings.run.random_seed,
         run_id=secrets.token_hex(4),
-        load_model=settings.model.load_model,
-        lora_load=settings.method.lora_load,
+        load_model=folder.name_of(settings.model.load_model),
+        lora_load=folder.name_of(settings.method.lora_load),
         epoch_begin=settings.run.epoch_begin,
         epoch_count=settings.run.epoch_count if schedule.goal_samples is None else 0,
         decay_steps=schedule.full_steps,
@@ -146,7 +150,7 @@ def _with_starting_point(
         return with_seed(continue_stage(settings, folder) if settings.run.staged else settings)
     origin = saved.origin
     if settings.run.staged:
-        settings = starting_from(settings, origin.load_model, origin.lora_load, origin.epoch_begin)
+        settings = resume_stage(settings, folder, origin)
     return with_seed(settings, origin.seed if settings.run.random_seed < 0 else None)
 
 
@@ -155,15 +159,11 @@ def _open_inputs(
 ) -> tuple[ModelPlan, Hardware, TrainingData]:
     """The data comes last where it can, because tokenizing takes the longest."""
     data = open_training_data(settings, None) if settings.model.from_scratch else None
-    # What stage 1 wrote is a new model still: adapters on it need the embedding and head trained.
-    after_first_stage = (
-        settings.run.staged and Path(settings.model.load_model) == folder.path / INIT_FILE
-    )
     model = plan_model(
-        replace(settings.model, load_model="") if after_first_stage else settings.model,
+        settings.model,
         settings.method,
         None if data is None else data.vocab_size,
-        resume_folder=folder.path if resumed or after_first_stage else None,
+        resume_folder=folder.path if resumed else None,
     )
     hardware = choose_hardware(settings, model.shape)
     return model, hardware, data or open_training_data(settings, model)

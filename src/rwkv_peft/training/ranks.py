@@ -25,6 +25,13 @@ class Ranks:
         distributed.all_reduce(totals, group=self._group)
         return totals.tolist()
 
+    def first_text(self, text: str) -> str:
+        """The text of the first rank that has one."""
+        texts = [text] * self.count
+        if self._group is not None:
+            distributed.all_gather_object(texts, text, group=self._group)
+        return next(filter(None, texts), "")
+
     def on_first(self, action: Callable[[], T]) -> T:
         """Rank 0 acts while the others wait. All get its result, or raise its UserError."""
         if self._group is None:

@@ -8,6 +8,7 @@ import json
 import logging
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,10 @@ _RECORD = "run.json"
 
 @dataclass(frozen=True)
 class Origin:
-    """What a run was started with. `course` holds everything that decides its result."""
+    """What a run was started with. `course` holds everything that decides its result.
+
+    `load_model` and `lora_load` are names in the run's folder, and empty for files elsewhere.
+    """
 
     seed: int
     run_id: str
@@ -46,6 +50,7 @@ class Position:
     """How far a run has come. `checkpoints` has each one's validation loss, oldest first."""
 
     step: int = 0
+    epoch: int = -1  # of the last step done
     epoch_loss_sum: float = 0.0
     epoch_loss_steps: int = 0
     checkpoints: dict[str, float | None] = field(default_factory=dict)
@@ -98,6 +103,14 @@ def latest_state(folder: RunFolder) -> SavedState | None:
     return None
 
 
+def newest_epoch(folder: RunFolder) -> int:
+    """The epoch that the newest resume state has trained into; -1 without one that can be read."""
+    states = (_read_state(path, verify=False) for path in reversed(folder.states().values()))
+    with suppress(UserError):  # another release's
+        return next((state.position.epoch for state in states if state), -1)
+    return -1
+
+
 def check_same_course(origin: Origin, course: Mapping[str, Any], epoch_count: int) -> None:
     """Refuse, by name, whatever would make the rest of the run differ from its beginning."""
     now = json.loads(json.dumps(course))
@@ -116,10 +129,11 @@ def check_same_course(origin: Origin, course: Mapping[str, Any], epoch_count: in
         )
 
 
-def _read_state(path: Path) -> SavedState | None:
+def _read_state(path: Path, verify: bool = True) -> SavedState | None:
+    """`verify` reads the whole file, to compare it with its checksums."""
     try:
         with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
+            if verify and archive.testzip() is not None:
                 return None
         tensors = load_pickle(path)
         record = json.loads(tensors.pop(_RECORD).numpy().tobytes())

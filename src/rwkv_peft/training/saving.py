@@ -7,9 +7,8 @@ deleted only after the state that no longer needs them.
 import math
 from dataclasses import dataclass, replace
 
-from rwkv_peft.config.files import settings_text
 from rwkv_peft.methods.build import Tuned
-from rwkv_peft.training.folder import SETTINGS
+from rwkv_peft.methods.plan import INIT_FILE
 from rwkv_peft.training.metrics import LogFiles, rewound
 from rwkv_peft.training.plan import RunPlan
 from rwkv_peft.training.plot import PLOT
@@ -31,14 +30,14 @@ def set_up_folder(plan: RunPlan, tuned: Tuned) -> None:
         write_state(folder, start)
     if step == 0:
         tuned.save_initial(folder.path)
-        plan.data.save_vocabulary(folder.path)
+        plan.data.save_vocabulary(folder.path, replaces_model=folder.path / INIT_FILE in replaced)
         logs = rewound(folder.path, plan.schedule.epoch(0), None)
     else:
         epoch = plan.schedule.epoch(step - 1) + plan.schedule.logs_epoch(step - 1)
         logs = rewound(folder.path, epoch, start.origin.logged_steps + step)
     for name, text in logs.items():
         folder.write_text(name, text)
-    folder.write_text(SETTINGS, settings_text(plan.settings))
+    folder.write_settings(plan.settings)
 
 
 @dataclass(frozen=True)

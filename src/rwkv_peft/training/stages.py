@@ -8,11 +8,12 @@ from rwkv_peft.checkpoints.read import holds_model, read_tensors
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.methods.plan import INIT_FILE
 from rwkv_peft.training.folder import RunFolder
+from rwkv_peft.training.resume import Origin
 
 logger = logging.getLogger(__name__)
 
 
-def starting_from(
+def _starting_from(
     settings: TrainSettings, load_model: str, lora_load: str, epoch_begin: int
 ) -> TrainSettings:
     return replace(
@@ -20,6 +21,19 @@ def starting_from(
         model=replace(settings.model, load_model=load_model),
         method=replace(settings.method, lora_load=lora_load),
         run=replace(settings.run, epoch_begin=epoch_begin),
+    )
+
+
+def resume_stage(settings: TrainSettings, folder: RunFolder, origin: Origin) -> TrainSettings:
+    """Point a resumed stage at the files that it started from, though the folder has newer ones."""
+    model, adapter = (
+        name and str(folder.path / name) for name in (origin.load_model, origin.lora_load)
+    )
+    return _starting_from(
+        settings,
+        model or settings.model.load_model,
+        adapter or settings.method.lora_load,
+        origin.epoch_begin,
     )
 
 
@@ -37,7 +51,7 @@ def continue_stage(settings: TrainSettings, folder: RunFolder) -> TrainSettings:
         epochs.append(adapter[0])
         lora_load = str(adapter[1])
     epoch_begin = max(epochs) + 1 if epochs else settings.run.epoch_begin
-    continued = starting_from(settings, load_model, lora_load, epoch_begin)
+    continued = _starting_from(settings, load_model, lora_load, epoch_begin)
     if continued != settings:
         start = lora_load if lora_load != settings.method.lora_load else load_model
         logger.info(

@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from rwkv_peft.data.tokenizers import Characters
 from rwkv_peft.models.shape import ModelShape
 from rwkv_peft.training.memory import MemoryPlan
 from rwkv_peft.training.plan import RunPlan, trained_count
@@ -47,6 +48,13 @@ def cautions(plan: RunPlan) -> list[str]:
             f"The run ends within its {schedule.warmup_steps} steps of warm-up, so it never "
             "reaches --lr_init. Lower --warmup_steps."
         )
+    origin = plan.start.origin
+    earlier = [path for n, path in plan.folder.checkpoints().items() if n < origin.epoch_begin]
+    if earlier and not (plan.resumed or origin.load_model or plan.model.loaded):
+        notes.append(
+            f"--epoch_begin only numbers the epochs: this run does not start from {earlier[-1]}. "
+            "To continue from it, give it to --lora_load (a whole model to --load_model)."
+        )
     return [note for note in notes if note]
 
 
@@ -65,8 +73,16 @@ def closing_words(plan: RunPlan, position: Position, base: Path | None) -> str:
     if plan.data.train.corpus.marks is not None:
         command = ["chat", *words]
     else:
-        command = ["generate", *words, "--prompt", plan.settings.run.sample_prompt or "The"]
+        command = ["generate", *words, "--prompt", plan.settings.run.sample_prompt or _prompt(plan)]
     return f"Done. {verdict} Try it:\n  {_command_line(command)}"
+
+
+def _prompt(plan: RunPlan) -> str:
+    """A vocabulary of characters may have no English in it."""
+    tokenizer = plan.data.vocabulary.in_use
+    if isinstance(tokenizer, Characters):
+        return tokenizer.decode(plan.data.train.corpus.tokens[:1])
+    return "The"
 
 
 def model_line(shape: ModelShape) -> str:
