@@ -1,9 +1,9 @@
 """How many made-up facts MEFT and LoRA learn, and in how much GPU memory.
 
-python -m benchmarks.facts [--cases meft lora-64] [--rates 1e-3 3e-3]
+python -m benchmarks.facts [--cases meft lora-64] [--rates 3e-4 1e-3]
 
 A byte-level RWKV-7 is pre-trained on Python's standard library. Each method then trains on lines
-such as "qhzuta lives in wkme", with the loss on the place. A fact is recalled if greedy decoding
+such as "qhzutab lives in wkme", with the loss on the place. A fact is recalled if greedy decoding
 gives all four of the place's letters.
 """
 
@@ -36,8 +36,7 @@ NAME, PLACE = 7, 4  # letters
 LORA = {"peft": "lora", "lora_parts": ("att", "ffn"), "lora_dropout": 0}
 CASES: dict[str, dict[str, Any]] = {
     "meft": {"peft": "meft"},
-    "meft-experts": {"peft": "meft", "meft_experts": 4},
-    **{f"lora-{r}": LORA | {"lora_r": r, "lora_alpha": 2 * r} for r in (8, 64, 128, 256)},
+    **{f"lora-{r}": LORA | {"lora_r": r, "lora_alpha": 2 * r} for r in (8, 64, 256)},
 }
 
 
@@ -101,7 +100,7 @@ def learn(base: Path, case: str, rate: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--rates", nargs="+", type=float, default=[1e-3, 3e-3])
+    parser.add_argument("--rates", nargs="+", type=float, default=[1e-4, 3e-4, 1e-3, 3e-3])
     args = parser.parse_args()
     logging.basicConfig(level=logging.ERROR)
     print("| Case | Rate | Trained | GPU MiB | Last loss | Recalled | Rows updated |")
