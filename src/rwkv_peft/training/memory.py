@@ -30,7 +30,7 @@ _FRAGMENTATION = 1.05
 # How far off a prediction may be. Within it a run is tried, and half of it is kept spare.
 _ERROR = 0.1
 # For a batch of this many tokens, --grad_cp 1 spares the last block, and so keeps the working
-# copies, if that multiplies the memory by less than this. Smaller batches are chosen to save memory.
+# copies, if that multiplies the memory by less than this. Small batches are there to save memory.
 _LARGE_BATCH, _LEAN = 4096, 1.04
 # The inputs, outputs and temporaries of the graphs that pass a state and its gradient along.
 _STATES_IN_FLIGHT = 10
