@@ -339,7 +339,8 @@ def test_a_token_that_the_probes_missed_stops_the_run_with_its_work_saved(
     assert "token 256 at position 100" in capsys.readouterr().err
     assert job.column("step") == [1, 2, 3]
     assert job.checkpoints() == ["rwkv-last-good.pth"]
-    assert (job.folder / "resume/step-3.state").exists()
+    assert job.train("--lora --data_shuffle 0 --resume") == 2
+    assert "resuming after step 3" in capsys.readouterr().err
 
 
 def test_the_users_own_files_in_the_folder_are_kept(tmp_path):

@@ -63,10 +63,12 @@ class Loop:
                 self._report(self._place(0, self._schedule.epoch(0)) | figures)
             self._clock.restart()
             previous = None
-            batches = self._batches(first) if first < end else []
+            batches = self._batches(first, end)
+            if fault := self._ranks.first_text(self.data_fault):
+                raise UserError(fault)
             for step in range(first, end):
                 current = self._queue(step, batches)
-                batches = self._next_batches(step + 1) if step + 1 < end else []
+                batches = self._batches(step + 1, end)
                 if previous is not None:
                     self._report(self._read(previous))
                 previous = current
@@ -80,16 +82,12 @@ class Loop:
                         return
                     self._clock.restart()
 
-    def _batches(self, step: int) -> list[Batch]:
-        return [
-            self.plan.data.train.batch(indices, self.plan.start.origin.seed)
-            for indices in self._schedule.micro_batches(step, self._ranks.rank)
-        ]
-
-    def _next_batches(self, step: int) -> list[Batch]:
+    def _batches(self, step: int, end: int) -> list[Batch]:
         """Made while the card runs the step before, so that on a fault all ranks stop after it."""
+        samples, seed = self.plan.data.train, self.plan.start.origin.seed
+        shares = self._schedule.micro_batches(step, self._ranks.rank) if step < end else []
         try:
-            return self._batches(step)
+            return [samples.batch(indices, seed) for indices in shares]
         except UserError as error:
             self.data_fault = str(error)
             return []
