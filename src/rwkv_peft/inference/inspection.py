@@ -109,10 +109,12 @@ def _adapter(path: Path, tensors: Mapping[str, Tensor]) -> Facts:
     else:
         method = "lora or pissa" if start_beside(path) else "lora"
     others = sorted({part_of(name) for name in tensors} - {"adapter"})
+    low_rank = _low_rank(tensors)
+    has_alpha = "lora" in method and low_rank["rank"]
     return {
         "method": method,
-        **_low_rank(tensors),
-        **({"alpha": record.lora_alpha if record else None} if "lora" in method else {}),
+        **low_rank,
+        **({"alpha": record.lora_alpha if record else None} if has_alpha else {}),
         "also_trained": ", ".join(others) or "nothing",
         **_provenance(path),
     }
