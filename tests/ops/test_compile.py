@@ -70,7 +70,6 @@ def launch_wkv7():
         with mock.patch.multiple(
             "rwkv_peft.ops.kernels.wkv7",
             _splits_documents=mock.Mock(return_value=split),
-            _on_hopper=mock.Mock(return_value=hopper),
         ):
             backward(*wkv7(*activations, Wkv7Parameters(*p), backend="triton")[:2])
 
@@ -97,7 +96,7 @@ def launch_dequantize():
 
 
 def launch_mixes():
-    for rank in [32, *[64] * (torch.cuda.get_device_capability() == (8, 6))]:
+    for rank in [32, *[64] * (torch.cuda.get_device_capability() in [(8, 6), (9, 0)])]:
         vectors = [leaf(2048, dtype=torch.float32) for _ in range(8)]
         x, standardised = standardise(leaf(8, 128, 2048), leaf(8, 128, 2048), fused=True)
         first = torch.empty(8, 128, dtype=torch.bool, device="meta")
@@ -119,7 +118,7 @@ def launch_adapted_linear():
     if torch.cuda.get_device_capability() in [(8, 6), (9, 0)]:
         cases += [(128, torch.bfloat16), (256, torch.bfloat16)]
     if torch.cuda.get_device_capability() == (8, 6):
-        cases += [(64, torch.float32), (256, torch.float32)]
+        cases += [(64, torch.float32), (128, torch.float32)]
     dropout = Dropout(0.01, torch.empty(1, dtype=torch.int32, device="meta"), 0)
     for rank, dtype in cases:
         x, matrix = leaf(8, 128, 7168, dtype=dtype), Matrix(leaf(2048, 7168, dtype=dtype).detach())

@@ -87,13 +87,13 @@ class Lookup:
         group_of = torch.arange(meft.neurons, device=x.device) % meft.groups
         keys = fetch_rows(branch.key, groups.used[group_of], x, fused=fused)
         gates = as_products(logits, x, branch.router, groups, fused=fused).sigmoid()
-        allowed = spread(torch.ones_like(logits, dtype=torch.bool), groups.index, meft.groups)
+        allowed = spread(torch.ones_like(logits, dtype=torch.bool), groups.rows, meft.groups)
         scores = torch.where(allowed[:, group_of], x.detach() @ keys().t(), 0)
         reach = meft.experts * -(-meft.neurons // meft.groups)
         activations = self._activations(x, scores, min(meft.topk or reach, reach))
-        assert groups.index is not None and self._choice.index is not None
+        assert groups.rows is not None and self._choice.rows is not None
         # A masked sum, because the gradient of a gather adds up in no fixed order on the card.
-        own = group_of[self._choice.index][..., None] == groups.index[:, None]
+        own = group_of[self._choice.rows][..., None] == groups.rows[:, None]
         return activations * torch.where(own, gates[:, None], 0).sum(-1)
 
     def output(self) -> Tensor:

@@ -60,7 +60,7 @@ class ModelShape:
         head_size = 0 if version == "4" else head_size or 64
         if head_size and dim_att % head_size:
             raise UserError(
-                f"a width of {dim_att} is not a whole number of heads of {head_size}. "
+                f"A width of {dim_att} is not a whole number of heads of {head_size}. "
                 f"Make --n_embd (or --dim_att) a multiple of --head_size_a."
             )
         ranks = {}

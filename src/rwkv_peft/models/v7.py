@@ -30,7 +30,7 @@ class TimeMix7(TimeMix):
     def forward(
         self, x: Shifted, state: Tensor | None, first_values: Tensor | None, context: Context
     ) -> tuple[Tensor, Tensor, Tensor]:
-        for_r, for_w, for_k, for_v, for_a, for_g = self.mixed(x, "rwkvag", context)
+        for_r, for_w, for_k, for_v, for_a, for_g, for_share = self.mixed(x, "rwkvagv", context)
         r = self.receptance(for_r, context)
         w = project(torch.tanh(project(for_w, self.w1)), self.w2)
         k = self.key(for_k, context)
@@ -40,7 +40,7 @@ class TimeMix7(TimeMix):
         if first_values is None:
             first_values = v_for_bonus = v
         else:
-            share = project(project(for_v, self.v1), self.v2)
+            share = project(project(for_share, self.v1), self.v2)
             v, v_for_bonus, first_values = sigmoid_blend(
                 v, first_values, share, self.v0, fused=context.fused
             )

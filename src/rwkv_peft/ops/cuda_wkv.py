@@ -49,7 +49,7 @@ def cuda_wkv(
     first = None if state is None else state.float()
     tensors = (torch.stack(tuple(parameters)).float(), first, bounds, *activations.values())
     names = ("parameters", "first", "bounds", *activations)
-    y, bonus, last = _Recurrence.apply(version, names, *tensors)  # type: ignore[no-untyped-call]
+    y, bonus, last = _Recurrence.apply(version, names, *tensors)
     return y, bonus, last
 
 

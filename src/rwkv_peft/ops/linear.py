@@ -10,8 +10,8 @@ from rwkv_peft.ops.gates import squared_relu
 from rwkv_peft.ops.matrix import Matrix
 from rwkv_peft.ops.remake import claim_remake
 
-# Beyond this the kernels' accumulators no longer fit in registers.
-MAX_FUSED_RANK = 256
+# Rank 256 in bf16. Beyond it the kernels' tiles outgrow registers and shared memory.
+_MAX_FUSED_RANK_BYTES = 512
 
 
 class LowRank(NamedTuple):
@@ -44,7 +44,7 @@ def adapted_linear(
     if (
         fused
         and low_rank is not None
-        and len(low_rank.down) <= MAX_FUSED_RANK
+        and len(low_rank.down) * x.element_size() <= _MAX_FUSED_RANK_BYTES
         and not matrix.weight.requires_grad
     ):
         from rwkv_peft.ops.kernels.adapted_linear import AdaptedLinear
@@ -74,11 +74,10 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        d_x = d_weight = None
+        d_weight = None
         if ctx.needs_input_grad[1]:
             x = ctx.remake() if ctx.remake else ctx.saved_tensors[0]
             ctx.remake = None
-            d_weight = ctx.matrix.gradient(x.flatten(0, -2), d_out.flatten(0, -2))
-        if ctx.needs_input_grad[0]:
-            d_x = ctx.matrix.product(d_out, backward=True)
-        return d_x, d_weight, None
+            d_weight = ctx.matrix.start_gradient(x.flatten(0, -2), d_out.flatten(0, -2))
+        d_x = ctx.matrix.product(d_out, backward=True) if ctx.needs_input_grad[0] else None
+        return d_x, d_weight() if d_weight else None, None

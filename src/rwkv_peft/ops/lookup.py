@@ -18,9 +18,9 @@ from rwkv_peft.ops.parameters import add_product
 
 
 class Choice(NamedTuple):
-    """Each token's rows, `index` `[T, k]` or None for all, and which rows `[N]` any token uses."""
+    """Each token's `rows` `[T, k]`, or None for all, and which rows `[N]` any token uses."""
 
-    index: Tensor | None
+    rows: Tensor | None
     used: Tensor
 
 
@@ -100,7 +100,7 @@ class _Sum(torch.autograd.Function):
     ) -> Tensor:
         ctx.table, ctx.fused = table, fused
         ctx.save_for_backward(weights, *choice)
-        return spread(weights, choice.index, len(table)) @ fetched()
+        return spread(weights, choice.rows, len(table)) @ fetched()
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,5 +1,6 @@
 """A layer's base matrix in any storage format, and its products with activations."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rwkv_peft.ops.parameters import Gradient, add_product, in_dtype
+from rwkv_peft.ops.streams import alongside
 
 if TYPE_CHECKING:
     from rwkv_peft.ops.quantized import WeightFormat
@@ -59,9 +61,18 @@ class Matrix(NamedTuple):
         dense = self.dense(x.dtype)
         return x @ dense if backward else F.linear(x, dense)
 
-    def gradient(self, x: Tensor, d_out: Tensor) -> Tensor | None:
-        """Adds the weight's gradient to its sink, or returns it."""
+    def start_gradient(self, x: Tensor, d_out: Tensor) -> Callable[[], Tensor | None]:
+        """Starts the weight's gradient from rows; the function returned gives it to autograd.
+
+        It runs beside the input's gradient: each fills the other's last wave, and they share
+        `d_out` in the cache.
+        """
         gradient = Gradient(self.weight)
         left, right = (x, d_out) if self.transposed else (d_out, x)
-        add_product(gradient.buffer, left.t(), right)
-        return gradient.result
+        join = alongside(x.device, lambda: add_product(gradient.buffer, left.t(), right))
+
+        def finish() -> Tensor | None:
+            join()
+            return gradient.result
+
+        return finish

@@ -1,25 +1,28 @@
 """Runs independent work on the card beside the main stream's."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 
 
-@contextmanager
-def alongside(device: torch.device) -> Iterator[Callable[[], None]]:
-    """Work in the block runs beside what follows it, until the function yielded is called.
+def alongside(device: torch.device, work: Callable[[], object]) -> Callable[[], None]:
+    """Runs `work` beside whatever is queued next, until the function returned is called.
 
-    It must allocate nothing, and the tensors that it uses must stay alive until that call.
+    That function holds on to `work`, and so to its tensors, whose memory must not be reused before.
     """
     if device.type != "cuda":
-        yield lambda: None
-        return
+        work()
+        return lambda: None
     main, side = torch.cuda.current_stream(device), _side_stream(device)
     side.wait_stream(main)
     with torch.cuda.stream(side):
-        yield lambda: main.wait_stream(side)
+        work()
+
+    def join(_held: object = work) -> None:
+        main.wait_stream(side)
+
+    return join
 
 
 @functools.cache

@@ -29,13 +29,19 @@ class Shifted(NamedTuple):
 
 
 def token_mix(x: Shifted, amounts: Sequence[Tensor], *, fused: bool = False) -> Sequence[Tensor]:
-    """`h + (previous - h) * amount` `[B, T, D]` for each amount of D elements."""
+    """`h + (previous - h) * amount` `[B, T, D]` for each amount of D elements.
+
+    Repeat an amount for each use of its output: the kernels write it once, and add the uses'
+    gradients as they read them.
+    """
     if fused:
         from rwkv_peft.ops.kernels.token_mix import fused_token_mix
 
         return fused_token_mix(x, amounts)
     h, step = _current_and_step(x)
-    return [torch.addcmul(h, step, amount).to(x.standardised.dtype) for amount in amounts]
+    dtype = x.standardised.dtype
+    mixed = {amount: torch.addcmul(h, step, amount).to(dtype) for amount in dict.fromkeys(amounts)}
+    return [mixed[amount] for amount in amounts]
 
 
 def dynamic_token_mix(

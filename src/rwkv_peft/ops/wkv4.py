@@ -48,7 +48,7 @@ def wkv4(
     from rwkv_peft.ops.kernels.wkv4 import Wkv4
 
     tensors = (None if x is None else x.contiguous() for x in inputs)
-    y, last = Wkv4.apply(*tensors)  # type: ignore[no-untyped-call]
+    y, last = Wkv4.apply(*tensors)
     return y, last
 
 

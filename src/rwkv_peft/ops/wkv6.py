@@ -50,7 +50,7 @@ def wkv6(
     from rwkv_peft.ops.kernels.wkv6 import Wkv6
 
     inputs = (None if x is None else x.contiguous() for x in (state, bounds, r, k, v, w, w_bias, u))
-    y, last = Wkv6.apply(*inputs)  # type: ignore[no-untyped-call]
+    y, last = Wkv6.apply(*inputs)
     return y, last
 
 

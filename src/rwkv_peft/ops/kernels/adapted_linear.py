@@ -14,15 +14,17 @@ from torch import Tensor
 from rwkv_peft.ops.dropout import MULTIPLIERS, SALT_STRIDE, Dropout
 from rwkv_peft.ops.kernels.gates import slope_at_square, square_positive
 from rwkv_peft.ops.kernels.products import dot
-from rwkv_peft.ops.kernels.tiling import Tiling, padded
+from rwkv_peft.ops.kernels.tiling import Tiling, is_hopper, padded
 from rwkv_peft.ops.matrix import Matrix
-from rwkv_peft.ops.parameters import Gradient, add_product, in_dtype
+from rwkv_peft.ops.parameters import Gradient, in_dtype
 from rwkv_peft.ops.remake import claim_remake
-from rwkv_peft.ops.streams import alongside
 
 FORWARD = Tiling(32, 128, stages=3, programs=256)
 BACKWARD = Tiling(32, 64, stages=3, programs=512)
 SQUARED_BACKWARD = Tiling(32, 64, stages=3, programs=1024)
+# For ranks above 128 on Hopper.
+WIDE_FORWARD = Tiling(64, 32, stages=4, programs=128)
+WIDE_BACKWARD = Tiling(32, 64, stages=3, programs=256)
 
 _FIRST, _SECOND = map(tl.constexpr, MULTIPLIERS)
 _SALT_STRIDE = tl.constexpr(SALT_STRIDE)
@@ -140,14 +142,16 @@ def low_rank_backward_kernel(
         tl.atomic_add(d_down + down_at, total * scale, down_inside, sem="relaxed")
 
 
-def _fitted(tiling: Tiling, down: Tensor) -> tuple[Tiling, dict[str, Any]]:
+def _fitted(tiling: Tiling, wide: Tiling, down: Tensor) -> tuple[Tiling, dict[str, Any]]:
     """Smaller tiles for large ranks and for fp32, to stay within registers and shared memory."""
     rank, width = down.shape
     row_bytes = padded(rank) * down.element_size()
-    if row_bytes > 128 or down.dtype == torch.float32:
+    if row_bytes > 256 and down.dtype != torch.float32 and is_hopper(down.device):
+        tiling = wide
+    elif row_bytes > 256:
+        tiling = tiling._replace(columns=32, warps=8, stages=2)
+    elif row_bytes > 128 or down.dtype == torch.float32:
         tiling = tiling._replace(columns=64, stages=2)
-    if row_bytes > 256:
-        tiling = tiling._replace(columns=64 if row_bytes == 512 else 32, warps=8)
     return tiling, {"WIDTH": width, "RANK": rank, "RANKS": padded(rank), **tiling.options}
 
 
@@ -161,7 +165,7 @@ def project_down(
     x: Tensor, down: Tensor, scale: float, dropout: Dropout | None, squared: bool
 ) -> tuple[Tensor, Tensor]:
     """The activated input `[rows, in]`, and the branch's scaled `[rows, r]`."""
-    tiling, options = _fitted(FORWARD, down)
+    tiling, options = _fitted(FORWARD, WIDE_FORWARD, down)
     grid = tiling.column_turns(*x.shape)
     squares = torch.empty_like(x) if squared else None
     low = x.new_empty(grid[0], len(x), len(down))
@@ -180,7 +184,7 @@ def project_down_backward(
 ) -> None:
     """`tensors` are the activated input, `down`, and the gradients of `low`, input and `down`."""
     x, down = tensors[:2]
-    tiling, options = _fitted(SQUARED_BACKWARD if squared else BACKWARD, down)
+    tiling, options = _fitted(SQUARED_BACKWARD if squared else BACKWARD, WIDE_BACKWARD, down)
     grid, run = tiling.row_runs(*x.shape)
     low_rank_backward_kernel[grid](
         *tensors, *_scale_and_mask(scale, dropout), len(x), run, add, squared, **options
@@ -215,11 +219,7 @@ class AdaptedLinear(torch.autograd.Function):
         x, low = ctx.saved_tensors
         down, up, matrix, scale, dropout, squared = ctx.layer
         leading, d_out = d_out.shape[:-1], d_out.flatten(0, -2)
-        d_up = Gradient(up) if up.requires_grad else None
-        # Both products read all of d_out, so side by side one finds it in the cache.
-        with alongside(d_out.device) as join:
-            if d_up:
-                add_product(d_up.buffer, d_out.t(), low)
+        d_up = Matrix(up).start_gradient(low, d_out) if up.requires_grad else None
         d_low = d_out @ in_dtype(up, low.dtype)
         if ctx.remake:
             x, ctx.remake = ctx.remake().flatten(0, -2), None
@@ -237,6 +237,5 @@ class AdaptedLinear(torch.autograd.Function):
         project_down_backward(tensors, scale, dropout, base_first, squared)
         if not base_first and ctx.needs_input_grad[0]:
             d_x.addmm_(d_out, matrix.dense(x.dtype))
-        join()
-        d_factors = (gradient.result if gradient else None for gradient in (d_down, d_up))
+        d_factors = (d_down.result if d_down else None, d_up() if d_up else None)
         return d_x.unflatten(0, leading), *d_factors, None, None, None, None

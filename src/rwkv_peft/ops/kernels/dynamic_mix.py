@@ -5,7 +5,7 @@ its own way. The static mix's kernel then moves each token's share to the previo
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rwkv_peft.ops.kernels.products import dot
-from rwkv_peft.ops.kernels.tiling import Tiling, padded
+from rwkv_peft.ops.kernels.tiling import Tiling, is_hopper, padded
 from rwkv_peft.ops.kernels.token_mix import (
     Source,
     current_and_step,
@@ -27,9 +27,29 @@ from rwkv_peft.ops.parameters import Gradients, in_dtype
 from rwkv_peft.ops.remake import offer_remake
 from rwkv_peft.ops.token_mix import Shifted
 
-FORWARD = Tiling(64, 64, stages=2, programs=256)
-INPUTS = Tiling(64, 32, stages=3, programs=256)
-PARAMETERS = Tiling(32, 64, stages=2, programs=256)
+
+class _Tilings(NamedTuple):
+    forward: Tiling
+    inputs: Tiling
+    parameters: Tiling
+
+
+# By (Hopper, a rank above 32). Larger tiles spill registers, which costs up to 40 times the time.
+_TILINGS = {
+    (True, False): _Tilings(
+        Tiling(64, 64, 4, 2, 256), Tiling(64, 32, 4, 3, 256), Tiling(32, 64, 4, 2, 256)
+    ),
+    (True, True): _Tilings(
+        Tiling(32, 64, 4, 2, 384), Tiling(64, 32, 4, 2, 256), Tiling(64, 32, 4, 2, 256)
+    ),
+    (False, False): _Tilings(
+        Tiling(32, 64, 4, 3, 384), Tiling(64, 16, 4, 3, 256), Tiling(32, 64, 4, 2, 256)
+    ),
+    (False, True): _Tilings(
+        Tiling(32, 64, 4, 2, 384), Tiling(32, 32, 8, 2, 256), Tiling(16, 32, 4, 2, 256)
+    ),
+}
+_FP32_TILINGS = _Tilings(*[Tiling(32, 16, programs=256)] * 3)
 
 _PARTS = 5
 
@@ -192,22 +212,25 @@ def dynamic_mix_parameters_kernel(
         tl.atomic_add(d_parameters[parts] + up_at, d_ups[part], up_inside, sem="relaxed")
 
 
-def _fitted(tiling: Tiling, up: Tensor) -> tuple[Tiling, dict[str, Any]]:
-    """Loads less far ahead where the tiles would outgrow a consumer card's shared memory."""
-    _, rank, width = up.shape
-    if rank > 32:
-        tiling = tiling._replace(stages=2)
+def _tilings(up: Tensor) -> _Tilings:
     if up.dtype == torch.float32:
-        tiling = tiling._replace(rows=32, columns=16, stages=1)
-    return tiling, {"WIDTH": width, "RANK": rank, "RANKS": padded(rank), **tiling.options}
+        return _FP32_TILINGS
+    return _TILINGS[is_hopper(up.device), up.size(1) > 32]
+
+
+def _options(tiling: Tiling, up: Tensor) -> dict[str, Any]:
+    _, rank, width = up.shape
+    return {"WIDTH": width, "RANK": rank, "RANKS": padded(rank), **tiling.options}
 
 
 def _mix(source: Source, amounts: Source, z: Tensor, up: Tensor) -> Source:
     _, length, width = source[0].shape
-    tiling, options = _fitted(FORWARD, up)
+    tiling = _tilings(up).forward
     grid, run = tiling.row_runs(len(z), width)
     outputs = tuple(torch.empty_like(source[0]) for _ in amounts)
-    dynamic_mix_kernel[grid](source, amounts, z, up, outputs, len(z), length, run, **options)
+    dynamic_mix_kernel[grid](
+        source, amounts, z, up, outputs, len(z), length, run, **_options(tiling, up)
+    )
     return outputs
 
 
@@ -215,28 +238,25 @@ def _input_gradients(
     source: Source, amounts: Source, z: Tensor, up: Tensor, d_outputs: Source
 ) -> tuple[Source, Tensor]:
     _, length, width = source[0].shape
-    tiling, options = _fitted(INPUTS, up)
+    tiling = _tilings(up).inputs
     grid = tiling.column_turns(len(z), width)
     d_shares = (torch.empty_like(source[0]), torch.empty_like(source[0]))
     d_z = z.new_empty(grid[0], *z.shape)
     dynamic_mix_inputs_kernel[grid](
-        source, amounts, z, up, d_outputs, d_shares, d_z, len(z), length, **options
+        source, amounts, z, up, d_outputs, d_shares, d_z, len(z), length, **_options(tiling, up)
     )
     return d_shares, d_z.sum(0)
 
 
-def _parameter_gradients(
-    source: Source, amounts: Source, z: Tensor, up: Tensor, d_outputs: Source
-) -> list[Tensor | None]:
+def _add_parameter_gradients(
+    source: Source, z: Tensor, up: Tensor, d_outputs: Source, buffers: Source
+) -> None:
     _, length, width = source[0].shape
-    gradients = Gradients(*amounts, up)
-    if gradients.buffers:
-        tiling, options = _fitted(PARAMETERS, in_dtype(up, z.dtype))
-        grid, run = tiling.row_runs(len(z), width)
-        dynamic_mix_parameters_kernel[grid](
-            source, z, d_outputs, gradients.buffers, len(z), length, run, **options
-        )
-    return gradients.results
+    tiling = _tilings(up).parameters
+    grid, run = tiling.row_runs(len(z), width)
+    dynamic_mix_parameters_kernel[grid](
+        source, z, d_outputs, buffers, len(z), length, run, **_options(tiling, up)
+    )
 
 
 class _DynamicTokenMix(torch.autograd.Function):
@@ -258,13 +278,15 @@ class _DynamicTokenMix(torch.autograd.Function):
         probe, down, amounts, up = ctx.parameters
         source, matrix = (standardised, *ctx.rest), Matrix(down, transposed=True)
         d_outputs = tuple(gradient.contiguous() for gradient in d_outputs)
-        d_parameters = _parameter_gradients(source, amounts, z, up, d_outputs)
-        d_shares, d_z = _input_gradients(source, amounts, z, in_dtype(up, z.dtype), d_outputs)
+        d_parameters, up = Gradients(*amounts, up), in_dtype(up, z.dtype)
+        if d_parameters.buffers:
+            _add_parameter_gradients(source, z, up, d_outputs, d_parameters.buffers)
+        d_shares, d_z = _input_gradients(source, amounts, z, up, d_outputs)
         d_z = torch.ops.aten.tanh_backward(d_z, z)
-        d_down = None if probed is None else matrix.gradient(probed, d_z)
+        d_down = None if probed is None else matrix.start_gradient(probed, d_z)
         d_probed = matrix.product(d_z, backward=True)
         d_source, d_probe = mix_backward(source, [probe], [d_probed, *d_shares])
-        return *d_probe, d_down, *d_parameters, *d_source
+        return *d_probe, d_down() if d_down else None, *d_parameters.results, *d_source
 
 
 def fused_dynamic_token_mix(

@@ -1,7 +1,8 @@
-"""How the kernels around the recurrence cut a `[rows, width]` tensor among programs."""
+"""How kernels cut a `[rows, width]` tensor among programs."""
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 
 
@@ -53,3 +54,8 @@ def whole_row(width: int) -> dict[str, int]:
     """Options for a program that holds a whole row, 16 elements to a thread."""
     block = padded(width)
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+
+
+def is_hopper(device: torch.device) -> bool:
+    """Hopper multiplies tiles straight from shared memory, which leaves room for larger ones."""
+    return device.type != "cpu" and torch.cuda.get_device_capability(device)[0] == 9

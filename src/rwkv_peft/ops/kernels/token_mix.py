@@ -156,12 +156,19 @@ def source_of(x: Shifted) -> Source:
 def mix(source: Source, amounts: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The mixed inputs, each in memory of its own so that it can be freed alone."""
     batch, length, width = source[0].shape
-    outputs = tuple(torch.empty_like(source[0]) for _ in amounts)
+    outputs = {amount: torch.empty_like(source[0]) for amount in dict.fromkeys(amounts)}
     rows, across = FORWARD.grid(batch * length, width)
     token_mix_kernel[(rows * across,)](
-        source, tuple(amounts), outputs, rows, length, width, FORWARD.columns, **FORWARD.launch
+        source,
+        tuple(outputs),
+        tuple(outputs.values()),
+        rows,
+        length,
+        width,
+        FORWARD.columns,
+        **FORWARD.launch,
     )
-    return outputs
+    return tuple(outputs[amount].detach() for amount in amounts)
 
 
 def mix_backward(

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rwkv_peft.ops.documents import document_count
 from rwkv_peft.ops.kernels.chunks import slot_count
+from rwkv_peft.ops.kernels.tiling import is_hopper
 from rwkv_peft.ops.kernels.wkv6_gradients import wkv6_gradient_kernel
 from rwkv_peft.ops.kernels.wkv6_output import wkv6_output_kernel
 from rwkv_peft.ops.kernels.wkv6_states import wkv6_state_kernel
@@ -79,7 +80,7 @@ class _Launcher:
         # Small heads get short chunks because ptxas 12.8 miscompiles their [64, N] Hopper products.
         self.chunk = 32 if exact or self.size < 64 else 64
         # Hopper multiplies straight from shared memory. Other cards need the registers.
-        self.widest = self.chunk if _is_hopper(x.r.device) else 32
+        self.widest = self.chunk if is_hopper(x.r.device) else 32
         # fp16 is multiplied in bf16 too: states and scaled gradients outgrow its range.
         self.masks = mask_table(self.chunk, x.r.dtype if exact else torch.bfloat16, x.r.device)
         self.slots = slot_count(x.r, bounds, self.chunk)
@@ -134,10 +135,6 @@ class _Launcher:
             num_stages=1,
         )
         return dx
-
-
-def _is_hopper(device: torch.device) -> bool:
-    return device.type != "cpu" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 class Wkv6(torch.autograd.Function):

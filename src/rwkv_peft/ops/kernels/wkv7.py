@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from rwkv_peft.ops.documents import document_count
 from rwkv_peft.ops.kernels.chunks import slot_count
+from rwkv_peft.ops.kernels.tiling import is_hopper
 from rwkv_peft.ops.kernels.wkv7_keys import wkv7_key_gradient_kernel
 from rwkv_peft.ops.kernels.wkv7_scan import wkv7_scan_kernel, wkv7_transition_kernel
 from rwkv_peft.ops.kernels.wkv7_values import wkv7_output_kernel, wkv7_value_gradient_kernel
@@ -71,10 +72,6 @@ class _ParameterShares(NamedTuple):
 def _options(warps: int, registers: int = 255) -> dict[str, int]:
     # Left to itself, ptxas may spill half the registers to raise occupancy.
     return {"num_warps": warps, "maxnreg": registers}
-
-
-def _on_hopper(x: Tensor) -> bool:
-    return x.is_cuda and torch.cuda.get_device_capability(x.device)[0] == 9
 
 
 def _chunk_length(operand: torch.dtype, head_size: int) -> int:
@@ -156,7 +153,7 @@ class _Launcher:
         decay = inverses.new_empty(self.slots, self.heads, self.size, dtype=torch.float32)
         maps = _Maps(decay, self._per_chunk(self.size), self._per_chunk(self.size))
         # With its operands in shared memory, Hopper has room for a third program on each processor.
-        registers = 168 if self.chunk == 64 and _on_hopper(inverses) else 255
+        registers = 168 if self.chunk == 64 and is_hopper(inverses.device) else 255
         wkv7_transition_kernel[self.grid](
             self.inputs, self.p, dy, inverses, maps, *self.layout, **_options(self.warps, registers)
         )
