@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,7 +82,7 @@ class MergedWeights(Mapping[str, Tensor]):
         source = self._source(name)
         if not self._changes(name) and source.dtype == dtype:
             return source
-        merged = torch.empty(source.shape, dtype=dtype)
+        merged = _empty(source.shape, dtype)
         update = self._update(name)
         for rows in row_slices(source.shape, self._device):
             values = self._rows(name, rows)
@@ -224,6 +225,12 @@ def _sparing_a_core() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+def _empty(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """numpy asks for huge pages, and torch does not: its page faults cost more than the merge."""
+    memory = np.empty(shape.numel() * dtype.itemsize, np.uint8)
+    return torch.from_numpy(memory).view(dtype).view(shape)
 
 
 def _widened(stored: torch.dtype, at_least: torch.dtype | None) -> torch.dtype:

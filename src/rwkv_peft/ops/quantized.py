@@ -101,7 +101,7 @@ def row_slices(shape: Sequence[int], device: torch.device) -> Iterator[slice]:
     """
     width = math.prod(shape[1:])
     multiple = BLOCK // math.gcd(BLOCK, width)
-    values = 2**20 if device.type == "cpu" else 2**22
+    values = 2**18 if device.type == "cpu" else 2**22
     rows = max(1, values // (width * multiple)) * multiple
     return (slice(start, start + rows) for start in range(0, shape[0], rows))
 
