@@ -354,6 +354,16 @@ def test_the_users_own_files_in_the_folder_are_kept(tmp_path):
     assert "lora_r: 4" in (job.folder / "settings-resolved.yaml").read_text()
 
 
+def test_another_programs_metrics_are_not_replaced(tmp_path, capsys):
+    job = Job.make(tmp_path)
+    job.folder.mkdir()
+    (job.folder / "metrics.jsonl").write_text('{"bleu": 31}\n')
+    assert job.train("--lora --epoch_steps 1") == 2
+    assert "metrics.jsonl" in capsys.readouterr().err
+    assert (job.folder / "metrics.jsonl").read_text() == '{"bleu": 31}\n'
+    assert job.train("--lora --epoch_steps 1 --overwrite") == 0
+
+
 def test_a_merge_that_cannot_be_made_is_refused_before_training(tmp_path, capsys):
     job = Job.make(tmp_path)
     assert job.train("--peft meft --meft_neurons 16 --meft_topk 4 --merge 1") == 2

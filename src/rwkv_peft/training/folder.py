@@ -16,6 +16,7 @@ from rwkv_peft.checkpoints.record import record_path
 from rwkv_peft.config.files import SETTINGS_HEADER, settings_text
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.errors import UserError
+from rwkv_peft.training.metrics import foreign_logs
 
 logger = logging.getLogger(__name__)
 
@@ -158,7 +159,7 @@ def earlier_work(
     # A run that died before its first save, say out of memory, leaves nothing worth keeping.
     if lost or continues or list(states) != [0]:
         lost += [path for path in initial if path.exists()]
-    return lost
+    return lost + foreign_logs(folder.path)
 
 
 def check_replaceable(lost: Sequence[Path], inputs: Collection[Path], overwrite: bool) -> None:

@@ -38,6 +38,13 @@ def steps_before(folder: Path, epoch: int) -> int:
     return max((row["step"] for row in rows if row["epoch"] < epoch), default=0)
 
 
+def foreign_logs(folder: Path) -> list[Path]:
+    """A metrics.jsonl that another program wrote: it has whole lines, and none is a step."""
+    path = folder / METRICS
+    has_lines = any(line.strip() and line.endswith(b"\n") for line in _lines(path))
+    return [path] if has_lines and not any(map(_row, _lines(path))) else []
+
+
 def rewound(folder: Path, epoch: int, step: int | None) -> dict[str, str]:
     """Each log's text by file name, up to the start of `epoch` or up to `step` within it."""
 
