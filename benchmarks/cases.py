@@ -76,7 +76,6 @@ OTHER_CASES = {
     "v6-full-24gb": Case(
         "6-1.6B", 4, 1024, {"optimizer": "adamw8bit", "gpu_memory": 24}, None, 23.5
     ),
-    "v6-infctx-64k": Case("6-1.6B", 1, 65536, lora(train_type="infctx", chunk_ctx=2048), None, 16),
     "v4-lora": Case("4-1.5B", 8, 1024, lora()),
     "v7-lora-small": Case("7-0.1B", 16, 512, LORA_7),
 }

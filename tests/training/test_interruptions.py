@@ -29,11 +29,14 @@ def test_a_run_stopped_once_and_killed_twenty_times_ends_bit_identical(tmp_path,
         # Every other life also writes the state in the middle of its epochs.
         words = job.words(f"{flags} --resume_minutes {life % 2}")
         if life == 10:
-            stop = Moment(signal.SIGTERM, str(job.folder / "metrics.jsonl"), nth=3)
+            stop = Moment(signal.SIGTERM, str(job.folder / "metrics.jsonl"), nth=14)
             assert run_forked(words, stop) == 128 + signal.SIGTERM
             continue
         delay = draw.choice([0, draw.uniform(0, 0.01)])
         kill = Moment(signal.SIGKILL, str(job.folder), draw.randint(1, 48), delay)
+        if life % 7 == 6:
+            # Chance alone can miss every save, so some kills aim at a state that is being written.
+            kill = Moment(signal.SIGKILL, str(job.folder / "resume" / ".step-"), nth=2)
         assert run_forked(words, kill) == -signal.SIGKILL
         leftovers = job.folder.rglob(".*.partial")
         during_a_save += any(".pth" in p.name or ".state" in p.name for p in leftovers)

@@ -86,11 +86,19 @@ def test_predicted_weights_and_state_are_the_real_tensors(tmp_path, flags):
 
 def test_auto_recomputes_no_more_than_it_must(planned):
     assert planned(**LORA_64, gpu_memory=80).recomputed_blocks == 0
-    assert planned(**LORA_64, gpu_memory=80, grad_cp="1").recomputed_blocks == 24
     memory = planned(**LORA_64, gpu_memory=12)
     assert 0 < memory.recomputed_blocks < 24
     one_fewer = sum(memory.workload.usage(memory.recomputed_blocks - 1))
     assert memory.total * 1.05 <= 11.5 * GIB < one_fewer * 1.05
+
+
+def test_grad_cp_1_spares_the_last_block_only_where_that_is_nearly_free(planned):
+    lean = LORA_64 | {"grad_cp": "1"}
+    roomy = planned(**lean, gpu_memory=80)
+    assert roomy.recomputed_blocks == 23
+    assert roomy.total < 1.04 * sum(roomy.workload.usage(24))
+    assert planned(**lean, gpu_memory=7).recomputed_blocks == 24
+    assert planned(**lean | {"micro_bsz": 1}, gpu_memory=80).recomputed_blocks == 24
 
 
 def advised_flags(message):

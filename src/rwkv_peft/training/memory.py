@@ -130,8 +130,16 @@ class Workload:
             return Usage(0, 0, work)
         return Usage(self.frozen_bytes // ranks, shares + masters // ranks, work)
 
-    def least(self) -> int:
-        return sum(self.usage(self.model.shape.n_layer))
+    def lean_blocks(self, limit: float | None) -> int:
+        """How many blocks --grad_cp 1 recomputes within `limit` bytes."""
+        layers = self.model.shape.n_layer
+        sparing = sum(self.usage(layers - 1))
+        nearly_free = sparing < _LEAN * sum(self.usage(layers)) and _fits(sparing, limit)
+        return layers - (nearly_free and self.batch[0] * self.batch[1] >= _LARGE_BATCH)
+
+    def least(self, limit: float | None) -> int:
+        """Bytes with --grad_cp 1."""
+        return sum(self.usage(self.lean_blocks(limit)))
 
     def changed(self, group: str, **flags: Any) -> "Workload":
         """With other values for some flags of one group of settings."""
@@ -223,7 +231,7 @@ class MemoryPlan:
         room = "" if self.available is None else f" of {self.available / GIB:.1f} free"
         parts = ", ".join(f"{size / GIB:.1f} {name}" for name, size in self.usage._asdict().items())
         if not self.recomputed_blocks:
-            recomputing = f"{self.workload.least() / GIB:.1f} with --grad_cp 1"
+            recomputing = f"{self.workload.least(self.available) / GIB:.1f} with --grad_cp 1"
         return f"{self.total / GIB:.1f} GiB predicted{room} ({parts}); {recomputing}"
 
     def advice(self, limit: float) -> str:
@@ -233,7 +241,7 @@ class MemoryPlan:
             recompute = {} if load.settings.hardware.grad_cp == "1" else {"grad_cp": 1}
             flags = {**recompute, **smaller.changes}
             words = " ".join(f"--{name} {value}" for name, value in flags.items())
-            return f"With {words} it should take {smaller.least() / GIB:.1f} GiB."
+            return f"With {words} it should take {smaller.least(limit) / GIB:.1f} GiB."
         if meft := load.model.layout.meft:
             return "Lower --meft_neurons." if meft.on_host else "Leave --meft_on_gpu out."
         if load.settings.method.trains_weights:
@@ -241,8 +249,8 @@ class MemoryPlan:
         return "Use a smaller model or --lora_r, or try --strategy deepspeed_stage_3_offload."
 
 
-def _fits(predicted: int, limit: float) -> bool:
-    return predicted * (1 + _ERROR / 2) <= limit
+def _fits(predicted: int, limit: float | None) -> bool:
+    return limit is None or predicted * (1 + _ERROR / 2) <= limit
 
 
 def plan_memory(
@@ -254,14 +262,9 @@ def plan_memory(
     if hardware.device_type == "cpu":
         return MemoryPlan(load, choices[0])
     available = _available(settings)
-    large = largest_batch[0] * largest_batch[1] >= _LARGE_BATCH
-    if (
-        settings.hardware.grad_cp == "1"
-        and large
-        and sum(load.usage(layers - 1)) < _LEAN * load.least()
-    ):
-        choices = [layers - 1, layers]
-    fitting = (n for n in choices if available is None or _fits(sum(load.usage(n)), available))
+    if settings.hardware.grad_cp == "1":
+        choices = [load.lean_blocks(available)]
+    fitting = (n for n in choices if _fits(sum(load.usage(n)), available))
     recomputed = next(fitting, choices[-1])
     memory = MemoryPlan(load, recomputed, load.usage(recomputed), available)
     if available is not None and memory.total * (1 - _ERROR) > available:
