@@ -55,13 +55,18 @@ def write_adapter(path: Path, base: Path, method: MethodSettings) -> None:
     tuned.save(path, trained)
 
 
+def anonymous_kib(pid: int) -> int:
+    """The process's RssAnon, or 0 once it has ended."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return max(map(int, re.findall(r"RssAnon:\s*(\d+)", status)), default=0)
+
+
 def measure(*command: object) -> dict[str, float]:
     """Wall time, and the largest RssAnon seen in samples 20 ms apart."""
     began, peak = time.perf_counter(), 0
     with subprocess.Popen([str(word) for word in command], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = max([peak, *map(int, re.findall(r"RssAnon:\s*(\d+)", status))])
+            peak = max(peak, anonymous_kib(process.pid))
             time.sleep(0.02)
     if process.returncode:
         raise SystemExit(f"{command} ended with status {process.returncode}")

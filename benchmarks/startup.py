@@ -4,7 +4,6 @@ python -m benchmarks.startup      first with no compiled kernels, then again wit
 """
 
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.cases import MODELS, VOCABULARY, RandomWeights
+from benchmarks.merge import anonymous_kib
 from rwkv_peft.checkpoints.write import write_tensors
 
 FLAGS = "--lora --lora_r 64 --lora_parts att,ffn,time,ln --micro_bsz 8 --ctx_len 1024"
@@ -29,8 +29,7 @@ def first_step(folder: Path, name: str) -> tuple[float, float]:
         while not (metrics.exists() and metrics.stat().st_size):
             if process.poll() is not None:
                 raise SystemExit(f"The run ended with status {process.returncode}")
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = max([peak, *map(int, re.findall(r"RssAnon:\s*(\d+)", status))])
+            peak = max(peak, anonymous_kib(process.pid))
             time.sleep(0.05)
         seconds = time.perf_counter() - began
         process.kill()
