@@ -14,6 +14,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA card")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same numbers whichever tests ran before it."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def fixtures():
     """Models, adapters and token files made by other RWKV programs."""
