@@ -2,8 +2,8 @@
 
     python benchmarks/inference.py [--versions 6 7] [--size 0.1B] [--json FILE]
 
-On a GPU the figures are wall-clock time in bf16. On the CPU they are CPU time in fp32, so run it
-with OMP_NUM_THREADS=1. Generation includes reading the prompt, sampling and capturing the graph.
+The figures are wall-clock time, in bf16 on a GPU and in fp32 on the CPU. Generation includes
+reading the prompt, sampling and capturing the graph.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import io
 import itertools
 import json
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -30,7 +31,7 @@ from rwkv_peft.config.method import AdapterSettings
 from rwkv_peft.data.batch import Batch
 from rwkv_peft.inference.decoder import decoding
 from rwkv_peft.inference.evaluate import evaluate
-from rwkv_peft.inference.loading import lay_out_for_decoding
+from rwkv_peft.inference.loading import only_decoding
 from rwkv_peft.methods.load import load_for_inference
 from rwkv_peft.models.shape import ModelShape
 from rwkv_peft.ops.backend import choose_backend
@@ -68,10 +69,9 @@ def our_jobs(base: ModelFile) -> Jobs:
     model, writer = (
         load_for_inference(base, AdapterSettings(), DEVICE, DTYPE, backend) for _ in range(2)
     )
-    lay_out_for_decoding(writer)
 
     def write(count: int) -> list[int]:
-        with decoding(writer, SAMPLING) as decoder:
+        with only_decoding(writer), decoding(writer, SAMPLING) as decoder:
             return list(itertools.islice(decoder.tokens(PROMPT), count))
 
     def score(length: int) -> float:
@@ -113,17 +113,18 @@ def package_model(base: ModelFile, kernels: bool) -> Any:
             return package.RWKV("random", "cuda bf16" if GPU else "cpu fp32")
 
 
-def tokens_per_second(job: Callable[[int], object], amount: int, warm_up: int, runs: int) -> float:
-    """The best of `runs`. Each job ends by reading a result, so the card has finished."""
-    clock = time.perf_counter if GPU else time.process_time
-    for _ in range(3):  # TorchScript optimises on a function's third call
-        job(warm_up)
-    seconds = []
+def tokens_per_second(jobs: Jobs, amount: int, warm_up: int, runs: int) -> dict[str, float]:
+    """Medians of runs in turn. Each job ends by reading a result, so the card has finished."""
+    for job in jobs.values():
+        for _ in range(3):  # TorchScript optimises on a function's third call
+            job(warm_up)
+    seconds: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(runs):
-        start = clock()
-        job(amount)
-        seconds.append(clock() - start)
-    return amount / min(seconds)
+        for name, job in jobs.items():
+            start = time.perf_counter()
+            job(amount)
+            seconds[name].append(time.perf_counter() - start)
+    return {name: amount / statistics.median(times) for name, times in seconds.items()}
 
 
 def compare(version: str, args: argparse.Namespace) -> list[dict[str, Any]]:
@@ -131,10 +132,8 @@ def compare(version: str, args: argparse.Namespace) -> list[dict[str, Any]]:
     programs = {"ours": our_jobs(base), "rwkv": package_jobs(base, args.package_kernels)}
     rows = []
     for job, amount, warm_up in (("generate", args.tokens, 3), ("eval", args.document, 16)):
-        speeds = {
-            name: tokens_per_second(jobs[job], amount, warm_up, args.runs)
-            for name, jobs in programs.items()
-        }
+        rivals = {name: jobs[job] for name, jobs in programs.items()}
+        speeds = tokens_per_second(rivals, amount, warm_up, args.runs)
         rows.append({"model": f"RWKV-{version} {args.size}", "job": job, "tokens": amount} | speeds)
         print(
             "| {model} | {job} | {tokens} | {ours:,.1f} | {rwkv:,.1f} |".format(**rows[-1]),
@@ -150,7 +149,7 @@ def main() -> None:
     parser.add_argument("--size", default="1.5B" if GPU else "0.1B", choices=list(SIZES))
     parser.add_argument("--tokens", type=int, default=128 if GPU else 48, help="to generate")
     parser.add_argument("--document", type=int, default=512, help="tokens to score")
-    parser.add_argument("--runs", type=int, default=2)
+    parser.add_argument("--runs", type=int, default=5)
     parser.add_argument(
         "--package_kernels", action="store_true", help="build its CUDA kernels (needs nvcc)"
     )

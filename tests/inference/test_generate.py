@@ -11,6 +11,7 @@ from rwkv_peft.inference import pieces
 from rwkv_peft.inference.chat import Conversation
 from rwkv_peft.inference.decoder import decoding
 from rwkv_peft.inference.generate import continuation, generate, until_stop
+from rwkv_peft.inference.loading import only_decoding
 from rwkv_peft.inference.sampling import sample
 from tests.oracle import oracle_logits
 from tests.tiny import VERSIONS, model_from, random_tensors, random_tokens, tiny_model, tiny_shape
@@ -43,8 +44,11 @@ def test_greedy_tokens_are_the_rwkv_packages(version, monkeypatch):
         for layer in range(2):
             tensors[f"blocks.{layer}.att.time_state"] = torch.randn(2, 16, 16, generator=generator)
     prompt = random_tokens(1, 22)[0].tolist()
-    with decoding(model_from(tensors), GREEDY) as decoder:
+    model = model_from(tensors)
+    with decoding(model, GREEDY) as decoder:
         written = first(12, decoder.tokens(prompt))
+    with only_decoding(model), decoding(model, GREEDY) as decoder:
+        assert first(12, decoder.tokens(prompt)) == written
     assert written == oracle_logits(tensors, prompt + written)[21:-1].argmax(-1).tolist()
 
 

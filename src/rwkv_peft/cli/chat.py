@@ -41,15 +41,17 @@ def run(args: argparse.Namespace) -> None:
     from rwkv_peft.data.tokenizers import load_tokenizer
     from rwkv_peft.inference.chat import Conversation
     from rwkv_peft.inference.decoder import decoding
-    from rwkv_peft.inference.loading import lay_out_for_decoding, loaded
+    from rwkv_peft.inference.loading import loaded, only_decoding
 
     base = open_model(source.load_model)
     tokenizer = load_tokenizer(source.tokenizer, base.shape.vocab_size, base.path)
     tokenizer.encode(system)  # refuses it before the weights load
-    with loaded(base, adapter, hardware) as model:
-        lay_out_for_decoding(model)
-        with decoding(model, sampling, hardware.cuda_graph) as decoder:
-            _talk(Conversation(decoder, tokenizer, system), sys.stdin.isatty())
+    with (
+        loaded(base, adapter, hardware) as model,
+        only_decoding(model),
+        decoding(model, sampling, hardware.cuda_graph) as decoder,
+    ):
+        _talk(Conversation(decoder, tokenizer, system), sys.stdin.isatty())
 
 
 def _talk(conversation: "Conversation", interactive: bool) -> None:

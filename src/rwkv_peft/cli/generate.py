@@ -28,16 +28,18 @@ def run(args: argparse.Namespace) -> None:
     from rwkv_peft.checkpoints.read import open_model
     from rwkv_peft.data.tokenizers import load_tokenizer
     from rwkv_peft.inference.generate import generate
-    from rwkv_peft.inference.loading import lay_out_for_decoding, loaded
+    from rwkv_peft.inference.loading import loaded, only_decoding
 
     base = open_model(source.load_model)
     tokenizer = load_tokenizer(source.tokenizer, base.shape.vocab_size, base.path)
     tokenizer.encode(prompt)  # refuses a prompt before the weights load
-    with loaded(base, adapter, hardware) as model:
-        lay_out_for_decoding(model)
-        with closing(generate(model, tokenizer, prompt, sampling, hardware.cuda_graph)) as pieces:
-            for piece in pieces:
-                print(printable(piece), end="", flush=True)
+    with (
+        loaded(base, adapter, hardware) as model,
+        only_decoding(model),
+        closing(generate(model, tokenizer, prompt, sampling, hardware.cuda_graph)) as pieces,
+    ):
+        for piece in pieces:
+            print(printable(piece), end="", flush=True)
     print()
 
 

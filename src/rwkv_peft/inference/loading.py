@@ -44,12 +44,17 @@ def loaded(base: ModelFile, adapter: AdapterSettings, hardware: HardwareSettings
         ) from None
 
 
-def lay_out_for_decoding(model: RWKV) -> None:
-    """On the CPU in fp32, stores dense matrices by columns. Their values stay the same.
+@contextmanager
+def only_decoding(model: RWKV) -> Iterator[None]:
+    """Speeds up single tokens on the CPU in fp32, for a model that will never train.
 
-    A product with one token is then 10% faster in the blocks, and 40% in the head.
+    Its dense matrices are stored by columns from then on, with the same values.
     """
-    if model.device.type == "cpu" and model.dtype == torch.float32:
-        dense = [layer.weight for layer in model.linears().values() if layer.format is None]
-        for weight in (*dense, model.head.weight):
-            weight.data = weight.data.t().contiguous().t()
+    if model.device.type != "cpu" or model.dtype != torch.float32:
+        yield
+        return
+    dense = [layer.weight for layer in model.linears().values() if layer.format is None]
+    for weight in (*dense, model.head.weight):
+        weight.data = weight.data.t().contiguous().t()
+    with torch.inference_mode():
+        yield

@@ -8,6 +8,7 @@ from torch import Tensor
 from rwkv_peft.ops.dropout import Dropout, dropped
 from rwkv_peft.ops.gates import squared_relu
 from rwkv_peft.ops.matrix import Matrix
+from rwkv_peft.ops.one_token import is_one_token, token_product
 from rwkv_peft.ops.remake import claim_remake
 
 # Rank 256 in bf16. Beyond it the kernels' tiles outgrow registers and shared memory.
@@ -23,11 +24,13 @@ class LowRank(NamedTuple):
     dropout: float = 0.0
 
 
-def linear(x: Tensor, matrix: Matrix) -> Tensor:
+def linear(x: Tensor, matrix: Matrix, *, mostly_zero: bool = False) -> Tensor:
     """`[..., in]` to `[..., out]`. Keeps `x` for backward only if the matrix trains."""
     if torch.is_grad_enabled() and (x.requires_grad or matrix.weight.requires_grad):
         out: Tensor = _Linear.apply(x, matrix.weight, matrix)
         return out
+    if not matrix.transposed and is_one_token(x, matrix.weight):
+        return token_product(x, matrix.weight, mostly_zero)
     return matrix.product(x)
 
 
@@ -54,7 +57,7 @@ def adapted_linear(
         return out
     if squared:
         x = squared_relu(x, fused=fused)
-    out = linear(x, matrix)
+    out = linear(x, matrix, mostly_zero=squared)
     if low_rank is None:
         return out
     low = linear(dropped(x, dropout), Matrix(low_rank.down))

@@ -76,6 +76,8 @@ def _current_and_step(x: Shifted) -> tuple[Tensor, Tensor]:
     h = x.affine.apply(x.standardised)
     if x.before is None:
         previous = h.roll(1, dims=1).masked_fill(x.first[..., None], 0)
+    elif h.shape[1] == 1:
+        previous = x.before[:, None]
     else:
         previous = torch.cat([x.before[:, None], h[:, :-1]], dim=1)
     return h, previous - h

@@ -80,8 +80,8 @@ def _rows(u: Tensor, activations: Sequence[Tensor], state: Tensor) -> tuple[Tens
     length = r.shape[1]
     bonus = (r * u * k).sum(-1, keepdim=True) * v
     if length == 1:
-        y = (state @ r[:, 0, :, :, None]).view_as(r) + bonus
-        return y, state * decay[:, 0, :, None, :] + v[:, 0, :, :, None] * k[:, 0, :, None, :]
+        y = (r[:, 0, :, None] @ state.mT).view_as(r) + bonus
+        return y, (state * decay[:, 0, :, None]).addcmul_(v[:, 0, ..., None], k[:, 0, :, None])
 
     chunk = min(_CHUNK, 1 << (length - 1).bit_length())
     r, k, v = (_chunks(x, chunk, 0.0) for x in (r, k, v))

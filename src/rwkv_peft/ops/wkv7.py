@@ -80,7 +80,7 @@ def _reference(
     log_decay = -MAX_LOG_DECAY * torch.sigmoid(w + w0)
     alpha = torch.sigmoid(a + a0)
     kk = functional.normalize(k * k_k, dim=-1)
-    k = k * (1 + (alpha - 1) * k_a)
+    k = torch.lerp(k, k * alpha, k_a)
     bonus = (r * k * r_k).sum(-1)
 
     if state is None:
@@ -122,5 +122,6 @@ def _scan(inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
 
 def _step(inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
     r, log_decay, k, v, a, b = (x.transpose(1, 2) for x in inputs)  # [B, H, 1, N]
-    state = (state * log_decay.exp()).addcmul_(state @ a.mT, b).addcmul_(v.mT, k)
+    # On the CPU, a row times a matrix is several times faster than a matrix times a column.
+    state = (state * log_decay.exp()).addcmul_((a @ state.mT).mT, b).addcmul_(v.mT, k)
     return (r @ state.mT).transpose(1, 2), state
