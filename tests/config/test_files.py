@@ -66,7 +66,7 @@ def test_values_mean_what_they_would_as_flags(tmp_path, text, expected):
         ("a.yaml", "lora_r: 4.5", "lora_r: '4.5' is not a whole number"),
         ("a.yaml", "lora_r: [4]", "takes a whole number"),
         ("a.yaml", "lr_init: 0,001", "not a number"),
-        ("a.json", '{"lr_init": NaN}', "takes a number"),
+        ("a.json", '{"lr_init": NaN}', "is not a number"),
         ("a.yaml", "wandb: false", "takes text, not false"),
         ("a.yaml", "lora: 2", "write 1 or 0"),
         ("a.yaml", "", "does not map flags to values"),
@@ -113,6 +113,16 @@ def test_saved_settings_read_back_the_same(tmp_path_factory, prompt, rate, parts
     original = train_settings(files, flags)
     path = config(tmp_path_factory.getbasetemp(), settings_text(original), "saved.yaml")
     assert train_settings(read_config(path)) == original
+
+
+def test_a_program_s_values_are_checked_as_a_file_s_are():
+    given = {"load_model": Path("a.pth"), "data_file": "chats.jsonl", "lora_parts": "att,ffn"}
+    flat = train_settings(given, {"lora": True, "grad_cp": 1, "lr_init": 1}).flat()
+    assert (flat["load_model"], flat["data_file"]) == ("a.pth", ("chats.jsonl",))
+    assert (flat["lora_parts"], flat["grad_cp"]) == (("att", "ffn"), "1")
+    for wrong, message in [({"lora_rr": 4}, "Did you mean lora_r"), ({"micro_bsz": 0}, "at least")]:
+        with pytest.raises(UserError, match=message):
+            train_settings(given, wrong)
 
 
 def test_saved_settings_work_from_anywhere_and_never_overwrite(tmp_path, monkeypatch):

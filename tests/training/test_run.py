@@ -209,7 +209,7 @@ def test_epoch_begin_carries_on_in_the_same_folder_with_new_data(job):
 
 def test_a_run_that_died_before_its_first_save_is_not_in_the_way(job, monkeypatch, capsys):
     def run_out(*args):
-        raise MemoryError
+        torch.empty(2**60, dtype=torch.uint8)
 
     with monkeypatch.context() as patch:
         patch.setattr(step.Stepper, "step", run_out)

@@ -3,8 +3,10 @@ import random
 
 import pytest
 
+from rwkv_peft.config.files import read_config, settings_text
 from rwkv_peft.config.optimizer import OptimizerSettings
 from rwkv_peft.config.run import RunSettings
+from rwkv_peft.config.train import train_settings
 from rwkv_peft.training.schedule import Schedule
 
 
@@ -103,3 +105,15 @@ def test_any_layout_reads_each_sample_once_and_steps_do_not_depend_on_it(seed):
         read += indices
     assert read == list(range(begin * samples, (begin + 2) * samples))
     assert spread.samples == len(read)
+
+
+@pytest.mark.parametrize(
+    ("typed", "steps"), [("1", [1, 2, 3, 4]), ("1.0", [4]), ("0.5", [2, 4]), ("3.0", [3, 4])]
+)
+def test_the_validation_interval_means_what_it_does_in_lightning(tmp_path, typed, steps):
+    settings = train_settings({"load_model": "a", "data_file": "b", "val_check_interval": typed})
+    saved = tmp_path / "settings.yaml"
+    saved.write_text(settings_text(settings))
+    for run in (settings.run, train_settings(read_config(saved)).run):
+        plan = Schedule(run, 1, epoch_samples=4 * run.micro_bsz)
+        assert [step + 1 for step in range(4) if plan.validates(step)] == steps

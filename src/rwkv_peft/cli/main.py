@@ -93,7 +93,10 @@ def _exit_status(action: Callable[[], None]) -> int:
         except UserError as error:
             log.error("%s", error)
             return 2
-        except MemoryError:
+        except (MemoryError, RuntimeError) as error:
+            # torch has no class of its own for this on the CPU.
+            if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
+                raise
             log.error("The host's memory ran out. Lower --ctx_len or --micro_bsz, or free some.")
             return 2
         except KeyboardInterrupt:

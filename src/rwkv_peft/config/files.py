@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from rwkv_peft.config.options import Option, options_of, suggestion, title_of
-from rwkv_peft.config.train import TrainSettings, train_options
+from rwkv_peft.config.options import Option, options_of, title_of
+from rwkv_peft.config.train import TrainSettings, checked_layer
 from rwkv_peft.errors import UserError
 
 MAX_BYTES = 256 * 1024
@@ -22,26 +22,13 @@ Pairs = tuple[tuple[str, Any], ...]
 
 def read_config(path: Path) -> dict[str, Any]:
     """The file's settings by flag name, converted and checked as if typed. Null gives None."""
-    options = {
-        name: option
-        for group in train_options().values()
-        for option in group
-        for name in option.names
-    }
-    values: dict[str, Any] = {}
-    for key, value in _read_pairs(path):
-        option = options.get(key.removeprefix("--"))
-        if option is None:
-            flat = " Settings are not grouped: put each flag's name at the top level."
-            hint = suggestion(key, options) + (flat if isinstance(value, tuple) else "")
-            raise UserError(f"{path}: {key!r} is not a setting{hint}")
-        if option.name in values:
-            raise UserError(f"{path}: {option.name} is set twice. Keep one.")
-        try:
-            values[option.name] = None if value is None else option.convert(_words(option, value))
-        except UserError as error:
-            raise UserError(f"{path}: {key}: {error}") from None
-    return values
+    pairs = _read_pairs(path)
+    try:
+        return checked_layer(
+            (key, dict(value) if isinstance(value, tuple) else value) for key, value in pairs
+        )
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
 
 
 def settings_text(settings: TrainSettings) -> str:
@@ -107,23 +94,6 @@ def _plain(node: yaml.Node, depth: int) -> Any:
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item, depth - 1) for item in node.value]
     return tuple((str(_plain(key, 0)), _plain(item, depth - 1)) for key, item in node.value)
-
-
-def _words(option: Option, value: Any) -> list[str]:
-    """What would be typed after the flag."""
-    if isinstance(value, tuple) and option.name.endswith(("_config", "mask_id")):
-        return [json.dumps(dict(value))]
-    # `grad_cp: true` is clear. `wandb: false` must not name a project.
-    if isinstance(value, bool) and {"0", "1"} <= set(map(str, option.flag.choices or ())):
-        return [str(int(value))]
-    if isinstance(value, bool) and option.kind is bool:
-        return [str(value)]
-    words = value if isinstance(value, list) and option.many else [value]
-    if not all(isinstance(word, str) for word in words):
-        wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-        several = ", or a list of such" if option.many else ""
-        raise UserError(f"takes {wanted[option.kind]}{several}, not {json.dumps(value)}.")
-    return words
 
 
 def _saved(option: Option, value: Any) -> Any:

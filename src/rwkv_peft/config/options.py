@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import json
 import math
 import re
 import types
@@ -17,6 +18,8 @@ from rwkv_peft.errors import UserError
 Settings = TypeVar("Settings")
 
 _PATH_ENDINGS = ("_file", "_dir", "_model", "_load", "_init", "adapter", "output")
+_PLAIN = (str, int, float, Path)
+_WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _TRUTH = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -42,6 +45,21 @@ class Option:
     def is_path(self) -> bool:
         return self.kind is str and self.name.endswith(_PATH_ENDINGS)
 
+    def words(self, value: Any) -> list[str]:
+        """What would be typed after the flag, for a value from a file or a program."""
+        if isinstance(value, Mapping) and self.name.endswith(("_config", "mask_id")):
+            return [json.dumps(value)]
+        # `grad_cp: true` is clear. `wandb: false` must not name a project.
+        switch = self.kind is bool or {"0", "1"} <= set(map(str, self.flag.choices or ()))
+        if isinstance(value, bool) and switch:
+            return [str(int(value))]
+        items = value if isinstance(value, list | tuple) and self.many else [value]
+        if any(isinstance(item, bool) or not isinstance(item, _PLAIN) for item in items):
+            several = ", or a list of such" if self.many else ""
+            shown = json.dumps(value, default=repr)
+            raise UserError(f"takes {_WANTED[self.kind]}{several}, not {shown}.")
+        return [str(item) for item in items]
+
     def convert(self, words: Sequence[str]) -> Any:
         """The checked value of `words`. The caller adds to an error where they stood."""
         if not self.many:
@@ -58,7 +76,8 @@ class Option:
             # No shell expands it in a file, or after the = of a flag.
             return str(Path(word).expanduser())
         choices, minimum, maximum = self.flag.choices, self.flag.minimum, self.flag.maximum
-        value = _CONVERTERS[self.kind](word.strip().lower() if choices else word)
+        kind = int if self.flag.point_matters and word.isdecimal() else self.kind
+        value = _CONVERTERS[kind](word.strip().lower() if choices else word)
         if choices and value not in choices:
             names = [str(choice) for choice in choices]
             raise UserError(f"{word!r} is not one of {', '.join(names)}{suggestion(word, names)}")

@@ -74,9 +74,10 @@ class RunSettings:
     )
     val_check_interval: float | None = setting(
         None,
-        "Also validate every this many optimizer steps, or below 1 this share of an epoch. "
+        "Also validate every this many optimizer steps, or up to 1.0 this share of an epoch. "
         "Validation always runs before training and after each epoch.",
         minimum=0,
+        point_matters=True,
     )
     sample_prompt: str = setting(
         "", r"At each validation, log how the model continues this; \n is a line break."

@@ -17,6 +17,7 @@ class Flag:
     minimum: float | None = None
     maximum: float | None = None
     if_repeated: str = ""  # advice that refuses a second value, which would otherwise win
+    point_matters: bool = False  # whether a float flag keeps 1 an int, apart from 1.0
 
 
 def setting(default: T, help: str, **flag: Any) -> T:

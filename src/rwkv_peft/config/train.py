@@ -1,7 +1,7 @@
 """All the settings of a training run, and the defaults that depend on its method."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from rwkv_peft.config.hardware import HardwareSettings
 from rwkv_peft.config.method import MethodSettings
 from rwkv_peft.config.model import ModelSettings
 from rwkv_peft.config.optimizer import OptimizerSettings
-from rwkv_peft.config.options import Option, build, options_of, title_of
+from rwkv_peft.config.options import Option, build, options_of, suggestion, title_of
 from rwkv_peft.config.run import RunSettings
 from rwkv_peft.config.setting import Flag
 from rwkv_peft.config.spellings import EXPERIMENT_HELP, SYNONYMS, Spellings, canonical
@@ -58,7 +58,7 @@ class TrainSettings:
 
 def train_settings(*layers: Mapping[str, Any]) -> TrainSettings:
     """Checked settings from layers of {flag: value} in any spelling. Later layers win."""
-    values = canonical(layers)
+    values = canonical([checked_layer(layer.items()) for layer in layers])
     model, method = build(ModelSettings, values), build(MethodSettings, values)
     hardware = build(HardwareSettings, values)
     settings = TrainSettings(
@@ -71,6 +71,30 @@ def train_settings(*layers: Mapping[str, Any]) -> TrainSettings:
     )
     _check_together(settings)
     return settings
+
+
+def checked_layer(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Values by flag name, converted and checked as if typed. None asks for the default."""
+    options = {
+        name: option
+        for group in train_options().values()
+        for option in group
+        for name in option.names
+    }
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        option = options.get(key.removeprefix("--"))
+        if option is None:
+            flat = " Settings are not grouped: put each flag's name at the top level."
+            hint = suggestion(key, options) + (flat if isinstance(value, Mapping) else "")
+            raise UserError(f"{key!r} is not a setting{hint}")
+        if option.name in values:
+            raise UserError(f"{option.name} is set twice. Keep one.")
+        try:
+            values[option.name] = None if value is None else option.convert(option.words(value))
+        except UserError as error:
+            raise UserError(f"{key}: {error}") from None
+    return values
 
 
 def train_options() -> dict[str, list[Option]]:

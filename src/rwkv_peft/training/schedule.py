@@ -117,7 +117,7 @@ class Schedule:
     def validates(self, step: int) -> bool:
         """Whether validation follows this step. It precedes every checkpoint, to rank them."""
         interval = self.run.val_check_interval
-        if interval is not None and interval < 1:
+        if isinstance(interval, float) and interval <= 1:
             interval = max(1, round(interval * self.epoch_length))
         regular = interval is not None and (step + 1) % interval == 0
         return regular or self.ends_epoch(step) or step + 1 == self.steps
