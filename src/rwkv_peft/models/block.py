@@ -44,7 +44,10 @@ class ChannelMix(HalfBlock):
         for_key, *for_receptance = self.mixed(x, "kr" if gated else "k", context)
         if lookup is not None:
             lookup.search(for_key)
-        value: Tensor = self.value(self.key(for_key, context), context, squared=True)
+        neurons = self.key(for_key, context)
+        del for_key  # The next product is where a recomputed block's memory peaks.
+        value: Tensor = self.value(neurons, context, squared=True)
+        del neurons
         if lookup is not None:
             value = value + lookup.output().view_as(value)
         if not gated:
@@ -98,6 +101,7 @@ class Block(nn.Module):
         if self.dropout:
             x, branch = self._dropped(x + branch, context, 1), None
         x, standardised = standardise(x, branch, fused=context.fused)
+        del branch
         # Making the channel mix's one or two inputs again would save too little for its cost.
         for_ffn = Shifted(standardised, self.ln2.affine, context.first, ffn_shift)
         x = self._dropped(self.ffn(for_ffn, x, context, lookup), context, 2)
