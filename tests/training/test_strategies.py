@@ -1,6 +1,5 @@
 """Two CPU ranks on loopback against one process with both ranks' batches."""
 
-import functools
 import os
 import subprocess
 import sys
@@ -34,36 +33,7 @@ def alone(folder):
     return {scenario: play(folder, scenario, doubled) for scenario in SCENARIOS}
 
 
-@pytest.fixture(scope="module")
-def together(folder, alone):
-    @functools.cache
-    def run(family):
-        command = [sys.executable, "-m", "tests.training.ranks", str(folder), family]
-        return subprocess.run(
-            command, cwd=ROOT, env=LOOPBACK, capture_output=True, text=True, timeout=600
-        )
-
-    def results(family):
-        if run(family).returncode:
-            pytest.fail(run(family).stderr, pytrace=False)
-        return torch.load(folder / f"{family}.out")
-
-    return results
-
-
-@pytest.mark.parametrize(
-    ("family", "strategy", "scenario"),
-    [
-        (f, s, each)
-        for f, plan in PLANS.items()
-        for s, scenarios in plan.items()
-        for each in scenarios
-    ],
-)
-def test_two_ranks_equal_one_with_the_doubled_batch(alone, together, family, strategy, scenario):
-    if family == "zero" and not find_spec("deepspeed"):
-        pytest.skip("needs DeepSpeed")
-    actual, expected = together(family)[strategy, scenario], alone[scenario]
+def assert_same_play(actual, expected):
     assert [outcome[2] for outcome in actual["outcomes"]] == [False, False, True] * 2
     for ours, theirs in zip(actual["outcomes"], expected["outcomes"], strict=True):
         assert ours[2] or ours == pytest.approx(theirs, 1e-5)
@@ -71,3 +41,21 @@ def test_two_ranks_equal_one_with_the_doubled_batch(alone, together, family, str
         assert_close_by_name(actual[part], expected[part], 1e-5)
     assert actual["loss"] == pytest.approx(expected["loss"], 1e-5)
     torch.testing.assert_close(actual["logits"], expected["logits"], atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("family", PLANS)
+def test_two_ranks_equal_one_with_the_doubled_batch(folder, alone, family):
+    """One test for each job: as separate tests, its cases would start it in every test process."""
+    if family == "zero" and not find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed")
+    command = [sys.executable, "-m", "tests.training.ranks", str(folder), family]
+    job = subprocess.run(
+        command, cwd=ROOT, env=LOOPBACK, capture_output=True, text=True, timeout=600
+    )
+    if job.returncode:
+        pytest.fail(job.stderr, pytrace=False)
+    together = torch.load(folder / f"{family}.out")
+    for strategy, scenarios in PLANS[family].items():
+        for scenario in scenarios:
+            print(strategy, scenario)  # The last line names the case that failed.
+            assert_same_play(together[strategy, scenario], alone[scenario])
