@@ -13,6 +13,8 @@ L2WRAP = 1e-4
 # Rows of 65536 logits held at once: few for a small batch, whose memory they would dominate,
 # and enough for full-speed products in a large one.
 _MIN_ROWS, _MAX_ROWS = 512, 2048
+# On the CPU, so many stay in the cache through all the passes over them.
+_CACHED_LOGITS = 2**20
 
 
 class HeadLoss(NamedTuple):
@@ -51,6 +53,10 @@ def score_rows(logits: Tensor, targets: Tensor, weight: Tensor | None) -> Tensor
 
     Given `weight`, it also replaces `logits` with the gradient of the weighted loss.
     """
+    if logits.is_cpu and len(logits) > 1 and logits.numel() > _CACHED_LOGITS:
+        rows = max(1, _CACHED_LOGITS // logits.shape[1])
+        pieces = zip(logits.split(rows), targets.split(rows), strict=True)
+        return torch.cat([score_rows(*piece, weight) for piece in pieces], dim=1)
     counted = targets != IGNORED
     chosen = targets.clamp(min=0)[:, None]
     largest, likeliest = widened(logits).max(dim=1, keepdim=True)
