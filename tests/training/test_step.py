@@ -127,14 +127,16 @@ def test_a_step_without_counted_tokens_changes_nothing(base):
     assert_close_by_name(without_count(stepper.state_dict()), before, 0)
 
 
-def test_fp16_gradients_are_scaled_up_and_back(base):
+def test_fp16_gradients_are_scaled_up_and_back(tmp_path):
+    # Version 4 has no group norm, which would multiply fp16's rounding by up to twenty.
+    base = save_tiny(tmp_path / "base.pth", "4")
     # With so many tokens elsewhere in the step, unscaled gradients would all underflow.
     batch = random_batch(0)
     batch = type(batch)(batch.tokens, batch.targets, None, 10**6, 10**6)
     exact, expected = first_gradients(make_stepper(base)[0], [batch])
     half, actual = first_gradients(make_stepper(base, precision="fp16")[0], [batch])
     assert half.loss == pytest.approx(exact.loss, 1e-3)
-    assert_close_by_name(actual, expected, 2e-2)
+    assert_close_by_name(actual, expected, 1e-2)
 
 
 def test_the_loss_scale_halves_on_overflow_and_grows_back(base, monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.stepping import assert_close_by_name, joined
-from tests.tiny import save_tiny
+from tests.tiny import random_tensors, tiny_shape
 from tests.training.ranks import PLANS, SCENARIOS, batches_of, play
 
 ROOT = Path(__file__).parents[2]
@@ -24,7 +24,12 @@ def doubled(step):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    save_tiny(folder / "base.pth", "7")
+    tensors = random_tensors(tiny_shape("7"))
+    # Small values keep the group norm near its epsilon. Otherwise it multiplies the rounding of a
+    # row's first tokens by ten, and the order of a sum decides the test.
+    for layer in range(2):
+        tensors[f"blocks.{layer}.att.value.weight"] *= 0.05
+    torch.save(tensors, folder / "base.pth")
     return folder
 
 
