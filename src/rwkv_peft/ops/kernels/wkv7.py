@@ -84,11 +84,14 @@ def _chunk_length(operand: torch.dtype, head_size: int) -> int:
     return 64 if head_size == 64 else 32
 
 
+def _can_carry_state(r: Tensor) -> bool:
+    """Heads of 128 take more shared memory than consumer cards have: 108 KiB with Triton 3.8."""
+    return r.shape[-1] <= 64 or (r.dtype != torch.float32 and is_hopper(r.device))
+
+
 def _splits_documents(r: Tensor, bounds: Tensor | None, chunk: int) -> bool:
     """Whether chunks run side by side: more work, which pays unless the heads fill the card."""
-    rows, length, heads, size = r.shape
-    if r.dtype == torch.float32 and size > 64:
-        return True  # carrying such a state takes more shared memory than consumer cards have
+    rows, length, heads, _ = r.shape
     if length <= chunk:
         return False
     if bounds is not None or not r.is_cuda:
@@ -106,7 +109,7 @@ class _Launcher:
         # fp16 lacks the range for decayed operands.
         self.operand = torch.float32 if r.dtype == torch.float32 else torch.bfloat16
         self.chunk = _chunk_length(self.operand, self.size)
-        self.split = _splits_documents(r, bounds, self.chunk)
+        self.split = _splits_documents(r, bounds, self.chunk) or not _can_carry_state(r)
         self.documents = document_count(r, bounds)
         self.slots = slot_count(r, bounds, self.chunk)
         self.grid = ((self.slots if self.split else self.documents) * self.heads,)
