@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -14,7 +16,9 @@ def machine(monkeypatch, tmp_path):
     (tmp_path / "Python.h").touch()
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     monkeypatch.setattr(backend, "find_spec", lambda name: name)
-    monkeypatch.setattr(backend.sysconfig, "get_path", lambda *names: str(tmp_path))
+    # Not in the module itself, which torch may be about to use.
+    paths = SimpleNamespace(get_default_scheme=str, get_path=lambda *names: str(tmp_path))
+    monkeypatch.setattr(backend, "sysconfig", paths)
     monkeypatch.setenv("CC", "cc")
     return monkeypatch
 
