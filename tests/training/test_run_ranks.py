@@ -22,6 +22,27 @@ sys.exit(main())
 """
 
 
+CLOSING_RANKS = """
+import sys, time, psutil, torch
+from rwkv_peft.training.ranks import Ranks
+torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}", world_size=1, rank=0)
+before = psutil.Process().num_threads()
+ranks = Ranks(0, 2)
+assert ranks.on_first(lambda: 7) == 7 and psutil.Process().num_threads() > before
+ranks.close()
+for _ in range(1000):  # A joined thread stays listed for a moment.
+    if psutil.Process().num_threads() == before:
+        sys.exit(0)
+    time.sleep(0.01)
+sys.exit(1)
+"""
+
+
+def test_closed_ranks_leave_no_thread_to_outlive_python(tmp_path):
+    command = [sys.executable, "-c", CLOSING_RANKS, tmp_path / "store"]
+    subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)
+
+
 def test_two_ranks_stop_together_and_one_process_finishes_their_run(tmp_path):
     base = Job.make(tmp_path)
     data = tmp_path / "documents.jsonl"

@@ -18,6 +18,12 @@ class Ranks:
         self.rank, self.count = rank, count
         self._group = distributed.new_group(backend="gloo") if count > 1 else None
 
+    def close(self) -> None:
+        """Ends gloo's threads. One that frees a tensor while Python exits aborts the process."""
+        if self._group is not None:
+            distributed.destroy_process_group(self._group)
+            del self._group
+
     def sums(self, values: Sequence[float]) -> list[float]:
         if self._group is None:
             return list(values)

@@ -7,7 +7,7 @@ with prepared(plan) as loop:     starts the ranks, loads the model, takes the fo
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -60,10 +60,11 @@ def prepared(plan: RunPlan) -> Iterator["Loop"]:
     hardware = plan.hardware
     placement = launch(hardware)
     ranks = Ranks(placement.rank, placement.world_size)
-    # Each rank has drawn a seed of its own.
-    plan, memory = _fitted(plan, ranks.on_first(lambda: plan.start.origin))
-    seed = plan.start.origin.seed
-    with ExitStack() as stack, explain_out_of_memory(memory):
+    with closing(ranks), ExitStack() as stack:
+        # Each rank has drawn a seed of its own.
+        plan, memory = _fitted(plan, ranks.on_first(lambda: plan.start.origin))
+        seed = plan.start.origin.seed
+        stack.enter_context(explain_out_of_memory(memory))
         ranks.on_first(lambda: stack.enter_context(plan.folder.held()))
         reports = None
         if ranks.rank == 0:
