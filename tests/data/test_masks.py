@@ -32,6 +32,12 @@ def file_of(tmp_path):
         {"question": "Hi", "answer": "Yes", "id": 3},
         {"Messages": [{"Role": "USER", "Content": "Hi"}, {"role": "Assistant", "content": "Yes"}]},
         chat([{"type": "text", "text": "Hi"}], "Yes"),
+        {"messages": MESSAGES[:1], "response": "Yes"},
+        {"messages": MESSAGES, "response": "No", "tools": [{"name": "f"}], "image": "a.png"},
+        {"messages": [MESSAGES[0], MESSAGES[1] | {"tool_calls": [], "reasoning_content": ""}]},
+        {"messages": json.dumps(MESSAGES)},
+        {"prompt": json.dumps(MESSAGES[:1]), "completion": json.dumps(MESSAGES[1:])},
+        {"prompt": "Hi", "input": "Hi", "response": "Yes", "context": [1, 2], "history": "new"},
     ],
 )
 def test_every_shape_gives_the_same_tokens_and_mask(file_of, record, vocab_size):
@@ -41,10 +47,35 @@ def test_every_shape_gives_the_same_tokens_and_mask(file_of, record, vocab_size)
     assert marked(path, vocab_size) == ["User: Hi\n\nAssistant:< Yes$>"]
 
 
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"instruction": "When?", "context": "In 1932.", "response": "1932", "category": "qa"},
+        {"question": "When?", "context": "In 1932.", "answer": 1932},
+        {"prompt": "When?", "input": "In 1932.", "response": "1932"},
+    ],
+)
+def test_what_an_answer_depends_on_follows_its_prompt(file_of, record):
+    assert marked(file_of(record)) == ["User: When?\nIn 1932.\n\nAssistant:< 1932$>"]
+
+
+def test_reasoning_becomes_a_think_block(file_of):
+    path = file_of({"messages": [MESSAGES[0], MESSAGES[1] | {"reasoning_content": "Hm.\n"}]})
+    assert marked(path) == ["User: Hi\n\nAssistant:< <think>Hm.</think>\nYes$>"]
+
+
+def test_json_that_a_model_is_to_read_or_write_stays_text(file_of):
+    table, dialogue = '[{"from": "Rome", "value": 3}]', json.dumps(MESSAGES)
+    path = file_of({"prompt": table, "completion": dialogue}, {"text": dialogue})
+    assert marked(path) == [f"User: {table}\n\nAssistant:< {dialogue}$>", f"<{dialogue}$>"]
+
+
 def test_sft_field_names_the_columns(file_of):
     path = file_of({"问": "Hi", "Reply": "Yes", "text": "other"})
     assert marked(path, sft_field=("问", "reply")) == ["User: Hi\n\nAssistant:< Yes$>"]
     assert marked(path, sft_field=("Reply",)) == ["<Yes$>"]
+    path = file_of({"dialog": MESSAGES}, {"dialog": json.dumps(MESSAGES)})
+    assert marked(path, sft_field=("dialog",)) == ["User: Hi\n\nAssistant:< Yes$>"] * 2
 
 
 def test_a_system_turn_and_several_turns(file_of):
@@ -54,9 +85,10 @@ def test_a_system_turn_and_several_turns(file_of):
         {"system": "Be brief.", "conversations": turns},
         {"system": "Be brief.", "history": [["A", "B"]], "instruction": "C", "input": "c"}
         | {"output": "D"},
+        {"system": "Be brief.", "history": '[["A", "B"]]', "query": "C\nc", "response": "D"},
     )
     expected = "System: Be brief.\n\nUser: A\n\nAssistant:< B\n\n>User: C\nc\n\nAssistant:< D$>"
-    assert marked(path, WORLD) == [expected] * 3
+    assert marked(path, WORLD) == [expected] * 4
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ RECORDS = [{"prompt": prompt, "completion": answer} for prompt, answer in PAIRS]
 EXPECTED = [f"User: {prompt}\n\nAssistant:< {answer}$>" for prompt, answer in PAIRS]
 JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 CSV = 'prompt,completion\n"Say ""hi"", 你好","One\ntwo; three"\n007,1.50\n'
+CALL = {"role": "assistant", "content": "Wait.", "tool_calls": [{"type": "function"}]}
 GOOD = b'{"text": "fine"}\n'
 
 
@@ -76,6 +77,15 @@ def test_conversations_in_tables(tmp_path):
     assert marked(tmp_path) == ["User: A\n\nAssistant:< B$>"] * 2
 
 
+def test_a_table_may_mix_shapes(tmp_path):
+    path = saved(tmp_path, "d.csv", "messages,prompt,completion,text\n,A,B,\n,,,C\n")
+    assert marked(path) == ["User: A\n\nAssistant:< B$>", "<C$>"]
+
+
+def test_one_column_between_tabs_may_hold_commas(tmp_path):
+    assert marked(saved(tmp_path, "d.tsv", "text\nWell, yes\n")) == ["<Well, yes$>"]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -98,6 +108,11 @@ def test_conversations_in_tables(tmp_path):
         ("d.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: in message 1 .*'content'"),
         ("d.jsonl", b'{"messages": [{"role": "elf", "content": "a"}]}', "line 1: .*role 'elf'"),
         ("d.jsonl", json.dumps(chat([{"type": "image_url"}])), "line 1: .*Only text"),
+        ("d.jsonl", json.dumps({"messages": [CALL]}), "line 1: in message 1 .*tool call"),
+        ("d.jsonl", json.dumps({"messages": [CALL | {"content": None}]}), "line 1: .*tool call"),
+        ("d.jsonl", json.dumps(chat("<image>?", "A") | {"image": "a.png"}), "line 1: .*an image"),
+        ("d.csv", "messages\n[oops\n", "line 2: 'messages' is broken JSON"),
+        ("d.csv", f'prompt,completion\n"{chat("A")["messages"]}",B', "line 2: 'prompt' is broken"),
         ("d.csv", "q,a\n1,2\n", "line 1: no known field .*'q', 'a'"),
         ("d.csv", "id,body\n1,text\n2,more\n", "line 1: no known field .*'id', 'body'"),
         ("d.csv", "text,Text\n1,2\n", "line 1: two columns are called 'text'"),
@@ -162,6 +177,40 @@ def test_the_test_split_of_a_folder_is_not_trained_on(tmp_path):
         assert marked(tmp_path, sft_split=split) == [f"<{text}$>" for text in expected]
     with pytest.raises(UserError, match="selects none of the 4 documents"):
         marked(tmp_path, sft_split="train[4:]")
+
+
+def test_other_names_of_splits(tmp_path):
+    for name in ("training", "testing", "evaluation", "train_sft-00000", "train_sft2k"):
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name}])
+    assert marked(tmp_path) == ["<train_sft-00000$>", "<train_sft2k$>", "<training$>"]
+    assert marked(tmp_path, sft_split="train_sft_00000") == ["<train_sft-00000$>"]
+
+
+def test_what_lies_around_the_data_is_listed_and_not_read(tmp_path, caplog):
+    folder = write_jsonl(tmp_path / "data/readme_corpus.jsonl", [{"text": "a"}]).parent
+    (folder / "out").mkdir()
+    for name in ("README_zh.md", "~$d.csv", "out/train_log.txt", "out/metrics.jsonl"):
+        saved(folder, name, "b")
+    (folder / "link").symlink_to(folder / "out")
+    assert marked(folder) == ["<a$>"]
+    assert "README_zh.md, link, out/metrics.jsonl, out/train_log.txt, ~$d.csv" in caplog.text
+    (folder / "gone.jsonl").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(UserError, match=r"gone\.jsonl does not exist"):
+        marked(folder)
+
+
+def test_a_folder_and_a_binidx_of_one_name_are_told_apart(tmp_path):
+    folder = write_jsonl(tmp_path / "corpus/d.jsonl", [{"text": "a"}]).parent
+    write_binidx(folder, [[98, 0]])
+    assert marked(f"{folder}/") == marked(folder, data_type="jsonl") == ["<a$>"]
+    assert marked(f"{folder}.idx") == marked(folder, data_type="binidx") == ["<b$>"]
+    with pytest.raises(UserError, match="a folder and also the prefix of a binidx"):
+        marked(folder)
+
+
+def test_a_name_may_begin_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert marked(saved(tmp_path, "~notes.txt", "a").name) == ["<a$>"]
 
 
 def test_paths_that_give_no_data(tmp_path):

@@ -209,12 +209,12 @@ def test_staged_samples_follow_the_cube(stream):
         training(stream, vocab_size=1000, ctx_len=400, staged=True)
 
 
-def test_evaluation_scores_documents_whole_and_in_order(texts, tmp_path):
+def test_evaluation_scores_documents_whole_and_by_length(texts, tmp_path):
     evaluation = open_evaluation(settings_for(texts, ctx_len=4), 256, tmp_path)
     batches = list(evaluation.batches(max_tokens=20))
-    assert [tuple(b.tokens.shape) for b in batches] == [(1, 3), (1, 30), (2, 9), (1, 8), (1, 17)]
+    assert [tuple(b.tokens.shape) for b in batches] == [(2, 3), (2, 9), (1, 17), (1, 30)]
     targets = [counted(row) for batch in batches for row in batch.targets.tolist()]
-    assert targets == [[*text.encode()[1:], 0] for text in TEXTS]
+    assert targets == [[*text.encode()[1:], 0] for text in sorted(TEXTS, key=len)]
     assert evaluation.counted == sum(batch.counted for batch in batches) == len("".join(TEXTS))
 
 

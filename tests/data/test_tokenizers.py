@@ -12,6 +12,7 @@ from rwkv_peft.data.dataset import open_data
 from rwkv_peft.data.tokenizers import load_tokenizer
 from rwkv_peft.errors import UserError
 from tests.data_files import chat, documents, marked, settings_for, write_binidx, write_jsonl
+from tests.exporting import byte_level_bpe
 
 ALPHABET = [*"abc de\n\n\t.,:'\"\\é。你好", "🎒", "\0", " the", "ing"]
 
@@ -76,6 +77,14 @@ def test_masks_survive_a_tokenizer_that_normalises(tmp_path, byte_level):
         "User: café café café ?\n\nAssistant:< Yes é\n\n>User: Sure?\n\nAssistant:< Yes$>",
         "User: a\n\nAssistant:< Yes$>",
     ]
+
+
+def test_a_leading_space_of_the_tokenizers_own_shifts_the_masks(tmp_path, monkeypatch):
+    monkeypatch.setattr("rwkv_peft.data.encoding._by_prefixes", None)  # quadratic in the turns
+    byte_level_bpe(tmp_path / "spaced.json", prefix_space=True)
+    path = write_jsonl(tmp_path / "d.jsonl", [chat("A", "x", "B", "2")] * 2)
+    expected = " User: A\n\nAssistant:< x\n\n>User: B\n\nAssistant:< 2$>"
+    assert marked(path, None, tokenizer=str(tmp_path / "spaced.json")) == [expected] * 2
 
 
 def test_a_word_tokenizer_keeps_its_own_end_token(tmp_path):

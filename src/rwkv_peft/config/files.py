@@ -102,7 +102,8 @@ def _saved(option: Option, value: Any) -> Any:
     if option.name == "proj_dir" or (
         (option.is_path or option.name == "tokenizer") and _names_a_file(value)
     ):
-        return str(Path(value).absolute())
+        # A closing slash tells a folder from a binidx prefix.
+        return str(Path(value).absolute()) + "/" * value.endswith("/")
     return value
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from rwkv_peft.errors import UserError
+from rwkv_peft.paths import user_path
 
 MAX_BYTES = 20 << 30
 MAX_ENTRIES = 64
@@ -19,7 +20,7 @@ _PARTIAL = ".partial"
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("RWKV_PEFT_CACHE"):
-        return Path(chosen).expanduser() / "tokens"
+        return user_path(chosen) / "tokens"
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rwkv-peft" / "tokens"
 
 

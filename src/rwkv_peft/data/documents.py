@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -17,6 +17,7 @@ from rwkv_peft.data.text_files import Progress
 from rwkv_peft.errors import UserError
 
 _BLOCK_DOCUMENTS = 4096
+_BAR_DELAY_SECONDS = 1
 
 
 class Block(NamedTuple):
@@ -32,6 +33,14 @@ def place(source: Source, line: int) -> str:
     return f"{source.path}, {'row' if source.format is Format.PARQUET else 'line'} {line}"
 
 
+class _LateBar(tqdm):  # type: ignore[type-arg]
+    """tqdm draws a bar again after each message, even one that is not due and would never end."""
+
+    def refresh(self, *args: Any, **kwargs: Any) -> None:
+        if self.format_dict["elapsed"] >= _BAR_DELAY_SECONDS:
+            super().refresh(*args, **kwargs)
+
+
 @contextmanager
 def progress_bar(
     sources: Sequence[Source], task: str
@@ -42,8 +51,13 @@ def progress_bar(
     def advance(before: int, done: int) -> None:
         bar.update(before + done - bar.n)
 
-    with tqdm(
-        desc=task, total=sum(sizes), unit="B", unit_scale=True, delay=1, mininterval=0.5
+    with _LateBar(
+        desc=task,
+        total=sum(sizes),
+        unit="B",
+        unit_scale=True,
+        delay=_BAR_DELAY_SECONDS,
+        mininterval=0.5,
     ) as bar:
         shares = (partial(advance, before) for before in accumulate(sizes, initial=0))
         yield zip(sources, shares, strict=False)

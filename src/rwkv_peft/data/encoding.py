@@ -42,14 +42,19 @@ def _marks(block: Block, tokens: Ints, ends: Ints, tokenizer: Tokenizer) -> Ints
     edge_counts = [len(answers or ()) for answers in block.answers]
     owners = np.repeat(np.arange(len(ends)), edge_counts)
     edges = np.fromiter(chain.from_iterable(filter(None, block.answers)), np.int64)
-    positions = edges + offsets[starts[owners]]
+    # SentencePiece begins a text with a space that is not in it.
+    sizes = [len(text) if text.isascii() else len(text.encode()) for text in block.texts]
+    surplus = offsets[ends] - offsets[starts] - sizes
+    for index in np.flatnonzero(surplus == 1):
+        first = tokenizer.pieces[tokens[starts[index]]]
+        surplus[index] -= first.startswith(b" ") and not block.texts[index].startswith(" ")
+    positions = edges + (offsets[ends] - sizes)[owners]
     spans = np.empty_like(edges)
     spans[0::2] = np.searchsorted(offsets, positions[0::2], side="right") - 1
     spans[1::2] = np.minimum(np.searchsorted(offsets, positions[1::2]), ends[owners[1::2]])
 
     # Where the tokens do not spell the text, the tokenizer has normalised it and offsets are void.
-    sizes = [len(text) if text.isascii() else len(text.encode()) for text in block.texts]
-    for index in np.flatnonzero(offsets[ends] - offsets[starts] != sizes):
+    for index in np.flatnonzero(surplus):
         document = Document(block.texts[index], block.answers[index])
         whole = tokens[starts[index] : ends[index]]
         spans[owners == index] = starts[index] + _by_prefixes(document, whole, tokenizer)

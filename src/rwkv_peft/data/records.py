@@ -1,5 +1,7 @@
 """Turns a record of any known shape into a document."""
 
+import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -31,6 +33,15 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), USER),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), ASSISTANT),
 }
+# What an answer depends on, beside its prompt.
+_MATERIAL = ("input", "context")
+_PICTURES = ("image", "images")
+# A list of messages in a table's cell: as JSON, or as pandas writes it.
+_MESSAGES_AS_TEXT = re.compile(
+    rf"""(?=\[\s*\{{\s*["'](role|content|from)["'])"""
+    rf"""(?=.*?["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']).*\}}\s*\]\s*""",
+    re.DOTALL,
+)
 
 
 @lru_cache(maxsize=1024)
@@ -53,24 +64,34 @@ class RecordParser:
 
     def columns(self, names: Collection[str]) -> set[str]:
         """Those of `names` that can matter to a document."""
-        return set(names) & {"system", "history", "input"}.union(*self._shapes)
+        return set(names) & {"system", "history", *_MATERIAL, *_PICTURES}.union(*self._shapes)
 
     def parse(self, record: object) -> Document:
         fields = _fields(record, "the record")
         shape = self.shape(fields)
         if shape is None:
             raise RecordError(self.describe_missing(fields))
+        if fields[shape[0]] == fields[shape[-1]] == "":
+            # In a table of several shapes, a row leaves the others' cells empty.
+            shape = self.shape([name for name in fields if fields[name] != ""]) or shape
         if self._named:
             fields = {name: fields[name] for name in shape}
+        first = fields[shape[0]]
         if len(shape) == 2:
             turns = _exchange(fields, *shape)
-        elif shape == ("text",) or (self._named and not isinstance(fields[shape[0]], list)):
-            return Document(_text(fields[shape[0]], shape[0]))
+        elif (self._named or shape == ("text",)) and not self._is_conversation(first):
+            return Document(_text(first, shape[0]))
         else:
-            turns = _messages(fields[shape[0]], shape[0])
+            turns = _conversation(fields, shape[0])
         if fields.get("system") and not (turns and turns[0].role == SYSTEM):
             turns.insert(0, Turn(SYSTEM, _text(fields["system"], "system")))
-        return render(turns)
+        document = render(turns)
+        if not fields.keys().isdisjoint(_PICTURES) and "<image>" in document.text:
+            raise RecordError("it is about an image. Only text can be trained on: remove it.")
+        return document
+
+    def _is_conversation(self, value: object) -> bool:
+        return bool(self._named) and (isinstance(value, list) or _is_messages(value))
 
     def describe_missing(self, names: Collection[str]) -> str:
         found = f"it has {', '.join(repr(name[:40]) for name in list(names)[:10]) or 'no values'}"
@@ -98,22 +119,54 @@ def _fields(value: object, what: str) -> dict[str, Any]:
     return fields
 
 
+def _conversation(fields: Mapping[str, Any], name: str) -> list[Turn]:
+    turns = _messages(fields[name], name)
+    if turns and turns[-1].role == USER and (last := fields.get("response")):
+        turns.append(Turn(ASSISTANT, _text(last, "response")))
+    return turns
+
+
 def _exchange(fields: Mapping[str, Any], prompt: str, answer: str) -> list[Turn]:
-    turns = _history(fields["history"]) if isinstance(fields.get("history"), list) else []
-    if _is_messages(fields[prompt]):
+    turns = _history(fields["history"]) if "history" in fields else []
+    in_messages = _is_messages(fields[prompt])
+    if in_messages:
         turns += _messages(fields[prompt], prompt, counts=False)
     else:
-        question = _text(fields[prompt], prompt)
-        if prompt == "instruction" and "input" in fields:
-            question = f"{question.strip()}\n{_text(fields['input'], 'input').strip()}"
-        turns.append(Turn(USER, question))
-    if _is_messages(fields[answer]):
+        turns.append(Turn(USER, _question(fields, prompt, answer)))
+    # After a plain prompt, JSON text is what the model is asked to write.
+    if _is_messages(fields[answer]) and (in_messages or isinstance(fields[answer], list)):
         return turns + _messages(fields[answer], answer)
     return [*turns, Turn(ASSISTANT, _text(fields[answer], answer))]
 
 
-def _history(value: list[Any]) -> list[Turn]:
-    """Alpaca's earlier exchanges."""
+def _question(fields: Mapping[str, Any], prompt: str, answer: str) -> str:
+    """The prompt, then its material. Only Alpaca's never holds that material already."""
+    question = _text(fields[prompt], prompt).strip()
+    for name in _MATERIAL:
+        value = fields.get(name)
+        if name in (prompt, answer) or value is None:
+            continue
+        is_alpaca = (prompt, name) == ("instruction", "input")
+        if is_alpaca or (isinstance(value, str) and value.strip() not in question):
+            question = f"{question}\n{_text(value, name).strip()}".strip()
+    return question
+
+
+def _listed(value: object, name: str) -> object:
+    """A table's cell holds a list as JSON."""
+    if not isinstance(value, str) or value.lstrip()[:1] not in ("[", ""):
+        return value
+    try:
+        return json.loads(value.strip() or "[]")
+    except (ValueError, RecursionError) as error:
+        raise RecordError(f"{name!r} is broken JSON ({error}). Write it as a JSON list.") from None
+
+
+def _history(value: object) -> list[Turn]:
+    """Alpaca's earlier exchanges. What is no list is an extra key."""
+    value = _listed(value, "history")
+    if not isinstance(value, list):
+        return []
     if _is_messages(value):
         return _messages(value, "history")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
@@ -126,10 +179,13 @@ def _history(value: list[Any]) -> list[Turn]:
 
 
 def _is_messages(value: object) -> bool:
+    if isinstance(value, str):
+        return bool(_MESSAGES_AS_TEXT.fullmatch(value))
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def _messages(value: object, name: str, counts: bool = True) -> list[Turn]:
+    value = _listed(value, name)
     if not isinstance(value, list):
         raise RecordError(f"{name!r} is {_kind(value)}. It must be a list of messages.")
     turns = []
@@ -150,6 +206,11 @@ def _turn(message: object, counts: bool) -> Turn:
     fields = _fields(message, "the message")
     speaker = fields.get("role", fields.get("from"))
     content = fields.get("content", fields.get("value"))
+    if fields.get("tool_calls") or fields.get("function_call"):
+        raise RecordError(
+            "there is a tool call, for which RWKV's chat format has no place. Write it as text "
+            "in 'content', or remove the record."
+        )
     if speaker is None or content is None:
         missing = "'role' (or 'from')" if speaker is None else "'content' (or 'value')"
         raise RecordError(f"the field {missing} is missing or null. Add it.")
@@ -160,7 +221,10 @@ def _turn(message: object, counts: bool) -> Turn:
         )
     if isinstance(content, list):
         content = "\n".join(map(_content_part, content))
-    return Turn(role, _text(content, "content"), counts and fields.get("weight") not in (0, "0.0"))
+    text = _text(content, "content").lstrip()
+    if (thought := fields.get("reasoning_content")) and not text.startswith("<think>"):
+        text = f"<think>{_text(thought, 'reasoning_content').strip()}</think>\n{text}"
+    return Turn(role, text, counts and fields.get("weight") not in (0, "0.0"))
 
 
 def _content_part(part: object) -> str:

@@ -1,4 +1,4 @@
-"""Training batches by sample index, and evaluation batches in order."""
+"""Training batches by sample index, and evaluation batches by length."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -99,10 +99,13 @@ class Evaluation:
         return int(counted_targets(self.corpus, self.rows).sum())
 
     def batches(self, max_tokens: int = 8192) -> Iterator[Batch]:
-        """Padded batches of at most `max_tokens`. A longer row comes alone, and whole."""
+        """Padded batches of at most `max_tokens`. A longer row comes alone, and whole.
+
+        Rows go by length, so that little is padding.
+        """
         group: list[tuple[int, int]] = []
         longest = 0
-        for start, stop in self.rows:
+        for start, stop in self.rows[np.argsort(self.rows.lengths, kind="stable")]:
             length = stop - start - 1
             if group and (len(group) + 1) * max(longest, length) > max_tokens:
                 yield self._batch(group, longest)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rwkv_peft.data.token_files import binidx_paths
 from rwkv_peft.errors import UserError
+from rwkv_peft.paths import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +43,18 @@ _BY_DATA_TYPE = {
     "numpy": Format.NUMPY,
     "uint16": Format.UINT16,
 }
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_(infos?|dict))(\.\w+)?", re.IGNORECASE)
+# What comes with a repository or a download, and the lock files of Excel.
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|changelog|requirements)([._-][\w-]+)?\.(md|txt)"
+    r"|dataset_(infos?|dict)\.json|~\$.*",
+    re.IGNORECASE,
+)
+# A run's folder may lie within its data.
+_RUN_FILES = re.compile(r"train_log\.txt|metrics\.jsonl|(rwkv-.*|vocab|tokenizer.*)\.json")
 _SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "test": "test",
-    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
+    **dict.fromkeys(("train", "training", "trainset"), "train"),
+    **dict.fromkeys(("test", "testing", "testset"), "test"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"),
 }
 
 
@@ -74,13 +81,26 @@ def find_sources(
         raise UserError("There is no data to read. Add --data_file with a file or a folder.")
     sources = []
     for name in names:
-        path = Path(name).expanduser()
-        if path.is_dir() and not binidx_paths(path)[1].is_file():
+        path = user_path(name)
+        if _means_folder(name, data_type):
             sources += _in_folder(path, data_type, splits)
         else:
             sources.append(_source(path, data_type))
     # Both halves of a binidx, or a file and its folder, name one source twice.
     return list({source.path.resolve(): source for source in sources}.values())
+
+
+def _means_folder(name: str, data_type: str | None) -> bool:
+    """A binidx made from a folder may have the folder's name as its prefix."""
+    path = user_path(name)
+    if not path.is_dir() or name.endswith("/") or not binidx_paths(path)[1].is_file():
+        return path.is_dir()
+    if data_type is None:
+        raise UserError(
+            f"{path} is a folder and also the prefix of a binidx. Write {path}/ for the folder, "
+            f"or {path}.idx for the binidx."
+        )
+    return data_type != "binidx"
 
 
 def _source(path: Path, data_type: str | None) -> Source:
@@ -143,13 +163,16 @@ def _in_folder(folder: Path, data_type: str | None, splits: Sequence[str]) -> li
     files = sorted(
         file
         for file in folder.rglob("*")
-        if file.is_file()
+        if (file.is_file() or file.is_symlink())
         and not any(part.startswith(".") for part in file.relative_to(folder).parts)
     )
+    runs = {file.parent for file in files if file.name == "train_log.txt"}
     known = [
         file
         for file in files
-        if file.suffix.lower() in _BY_SUFFIX and not _NOT_DATA.fullmatch(file.name)
+        if file.suffix.lower() in _BY_SUFFIX
+        and not _NOT_DATA.fullmatch(file.name)
+        and not (file.parent in runs and _RUN_FILES.fullmatch(file.name))
     ]
     if not known:
         raise UserError(
@@ -161,23 +184,30 @@ def _in_folder(folder: Path, data_type: str | None, splits: Sequence[str]) -> li
         listed = ", ".join(str(file.relative_to(folder)) for file in left[:5])
         more = f" and {len(left) - 5} more" if len(left) > 5 else ""
         logger.warning("Not read from %s (not data, or another split): %s%s.", folder, listed, more)
-    return [_source(file, data_type) for file in chosen]
+    sources = [_source(file, data_type) for file in chosen]
+    if len({source.format in TOKENS for source in sources}) > 1:
+        logger.warning("%s has both text and tokens. If one is a copy, it is read twice.", folder)
+    return sources
 
 
 def _of_split(folder: Path, files: list[Path], splits: Sequence[str]) -> list[Path]:
     """A folder is divided if a name in it has the word train: its test files must not train."""
 
     def split_of(file: Path) -> str | None:
-        words = re.split(r"[\W_\d]+", str(file.relative_to(folder)).lower())
-        return next((_SPLIT_NAMES[word] for word in reversed(words) if word in _SPLIT_NAMES), None)
+        words = reversed(_words(file.relative_to(folder)).split())
+        return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)
 
     found = {file: split_of(file) for file in files}
     divided = "train" in found.values()
     for split in splits:
-        wanted = _SPLIT_NAMES.get(split.lower(), split)
+        wanted = _SPLIT_NAMES.get(split.lower())
         if wanted == "train":
             return [file for file in files if not divided or found[file] in ("train", None)]
-        if chosen := [file for file in files if found[file] == wanted]:
+        if wanted:
+            chosen = [file for file in files if found[file] == wanted]
+        else:
+            chosen = [file for file in files if _words(split) in _words(file.relative_to(folder))]
+        if chosen:
             return chosen
     if not divided and len(splits) > 1:
         return files
@@ -185,3 +215,8 @@ def _of_split(folder: Path, files: list[Path], splits: Sequence[str]) -> list[Pa
         f"The folder {folder} has no file of the split {' or '.join(splits)}. "
         "Name the files to read."
     )
+
+
+def _words(name: str | Path) -> str:
+    """Its words and numbers, each between spaces."""
+    return " ".join(["", *re.findall(r"[^\W\d_]+|\d+", str(name).lower()), ""])

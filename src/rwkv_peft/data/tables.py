@@ -1,7 +1,6 @@
 """Streams the records of CSV and Parquet files."""
 
 import csv
-import json
 import logging
 from collections.abc import Iterator
 from itertools import islice
@@ -14,10 +13,8 @@ from rwkv_peft.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 20
 _HEADER_CHARACTERS = 65536
-_LIST_COLUMNS = ("messages", "conversations", "conversation", "history")
 _PARQUET_ROWS = 256
 
 
@@ -54,12 +51,14 @@ def read_csv(path: Path, parser: RecordParser, progress: Progress) -> Iterator[t
 
 def _find_header(path: Path, parser: RecordParser) -> _Header:
     """The first line whose cells, under some delimiter, are names that we know."""
+    # The header of a single column fits them all.
+    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     with open_text(path) as file:
         lines = islice(limited_lines(file, path, lambda _: None), _HEADER_WITHIN_LINES)
         tried = [
             _as_header(number, line[:_HEADER_CHARACTERS], delimiter)
             for number, line in enumerate(lines, 1)
-            for delimiter in _DELIMITERS
+            for delimiter in delimiters
         ]
     for header in tried:
         above = [
@@ -96,24 +95,14 @@ def _check_header(path: Path, header: _Header, parser: RecordParser) -> None:
             )
 
 
-def _csv_record(names: list[str], row: list[str], where: str) -> dict[str, object]:
+def _csv_record(names: list[str], row: list[str], where: str) -> dict[str, str]:
     width = max(column for column, name in enumerate(names, 1) if name)
     if any(map(str.strip, row[width:])) or len(row) < width:
         raise UserError(
             f"{where}: the row has {len(row)} cells and the header {width}. Give each row every "
             "column, with quotation marks around a cell that has the delimiter or a line break."
         )
-    record: dict[str, object] = dict(zip(names, row, strict=False))
-    for name in _LIST_COLUMNS:
-        cell = str(record.get(name, "")).strip()
-        try:
-            if name in record and cell[:1] in ("[", ""):
-                record[name] = json.loads(cell or "null")
-        except (ValueError, RecursionError) as error:
-            raise UserError(
-                f"{where}: the cell {name!r} is broken JSON ({error}). Write it as a JSON list."
-            ) from error
-    return record
+    return dict(zip(names, row, strict=False))
 
 
 def read_parquet(
