@@ -128,6 +128,16 @@ def test_chat_commands_and_continued_lines(tmp_path, output, monkeypatch):
     assert prompts == [one, three, three, "System: S\n\nUser: Four\n\nAssistant:"]
 
 
+def test_chat_refuses_input_in_another_encoding(base, output, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("caf\udce9\n"))
+    assert "not valid UTF-8" in output("chat", "--load_model", base, status=2)
+
+
+def test_a_gguf_file_is_not_called_damaged(base, output):
+    output("export", "--load_model", base, "--output", base.with_suffix(".gguf"))
+    assert "is GGUF" in output("inspect", base.with_suffix(".gguf"), status=2)
+
+
 def test_ctrl_c_in_a_terminal_ends_only_the_answer(base, output, monkeypatch):
     def interrupted(*_):
         yield " Part"

@@ -85,6 +85,7 @@ STATE, LORA = {"state_tune": True}, {"peft": "lora"}
         ("7", {"peft": "pissa", "quant": "int8"}, "--output m.pth --format lora", "another model"),
         ("7", None, "--output m.gguf --quant nf4", "does not make the export smaller"),
         ("7", None, "--output m.st --dtype bf16", "always fp16"),
+        ("7", LORA, "--output m.json --format lora", "End --output in .pth"),
         ("7", None, "--output m.bin", "Add --format"),
         ("7", None, "--format gguf", "Add --output"),
         ("7", None, "--output missing/m.gguf", "does not exist"),
@@ -107,6 +108,14 @@ def test_a_refusal_writes_nothing(tmp_path, monkeypatch, capsys, version, method
     assert main(["export", "--load_model", "base.pth", *flags.split()]) == 2
     assert message in capsys.readouterr().err
     assert contents(tmp_path) == before
+
+
+def test_an_overwritten_folder_does_not_keep_the_earlier_characters(tmp_path):
+    (tmp_path / "vocab.json").write_text(json.dumps(dict(enumerate("abc"))))
+    export(save_tiny(tmp_path / "a.pth", "7", vocab_size=3), tmp_path / "hf", "--format", "hf")
+    assert (tmp_path / "hf/vocab.json").exists()
+    export(save_tiny(tmp_path / "b.pth", "7"), tmp_path / "hf", "--format", "hf", "--overwrite")
+    assert not (tmp_path / "hf/vocab.json").exists()
 
 
 def test_a_folder_is_not_exported_over_itself(tmp_path, capsys):

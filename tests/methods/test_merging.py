@@ -234,3 +234,29 @@ def test_merging_on_the_card_gives_the_same_model(tmp_path, base, output, quant)
     assert merge(base, path, output) == 0
     assert merge(base, path, tmp_path / "card.pth", "--device", "cuda") == 0
     torch.testing.assert_close(read(tmp_path / "card.pth"), read(output))
+
+
+def test_another_runs_record_is_refused_but_an_edited_adapter_keeps_its_own(
+    tmp_path, base, output, refused
+):
+    adapter, _ = saved_run(tmp_path / "weak", base, peft="lora", lora_alpha=8)
+    tensors = read(adapter)
+    shutil.copy(saved_run(tmp_path / "strong", base, peft="lora", lora_alpha=64)[0], adapter)
+    refused(merge(base, adapter, output), "a run with other settings")
+    torch.save({name: tensor.bfloat16() for name, tensor in tensors.items()}, adapter)
+    assert merge(base, adapter, output) == 0
+
+
+def test_pissa_without_a_record_doubts_another_base_and_a_plain_lora(
+    tmp_path, base, output, capsys
+):
+    def messages(model, adapter):
+        adapter.with_suffix(".json").unlink(missing_ok=True)
+        assert merge(model, adapter, output, "--lora_init", tmp_path / "pissa/init_lora.pth") == 0
+        return capsys.readouterr().err
+
+    pissa, _ = saved_run(tmp_path / "pissa", base, peft="pissa")
+    lora, _ = saved_run(tmp_path / "lora", base, peft="lora")
+    assert "warning" not in messages(base, pissa)
+    assert "the run's base?" in messages(save_tiny(tmp_path / "other.pth", "6", seed=1), pissa)
+    assert "plain LoRA?" in messages(base, lora)

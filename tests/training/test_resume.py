@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -75,6 +76,11 @@ def test_a_larger_epoch_count_extends_the_run_at_the_final_rate(job, whole):
         "--beta2 0.9",
         "--my_exit 0",
         "--precision bf16",
+        "--lora_r 4",
+        "--lora_parts att,ffn,ln,time",
+        "--emb",
+        "--quant int8",
+        "--lr_schedule cos",
     ],
 )
 def test_a_change_that_would_alter_the_run_is_refused_by_name(job, capsys, change):
@@ -82,6 +88,50 @@ def test_a_change_that_would_alter_the_run_is_refused_by_name(job, capsys, chang
     assert job.train(f"{FLAGS} --resume {change}") == 2
     assert change.split()[0] in capsys.readouterr().err.splitlines()[-1]
     assert job.contents() == before
+
+
+def test_the_same_settings_may_be_spelt_differently(job, whole):
+    spelt = "--lora_r 8 --lora_alpha 32 --lora_parts time,ln,att --lr_schedule exp --quant none"
+    assert job.train(f"{FLAGS} --resume {spelt}") == 0
+    assert_same_run(job, whole)
+
+
+def test_a_run_that_saved_nothing_may_start_again_with_other_flags(whole, tmp_path, monkeypatch):
+    job = Job(whole.model, whole.data, tmp_path / "out")
+    with monkeypatch.context() as patch:
+        patch.setattr("rwkv_peft.training.step.Stepper.step", Mock(side_effect=MemoryError))
+        assert job.train(f"{FLAGS} --resume --PISSA --micro_bsz 8") == 2
+    assert job.train(f"{FLAGS} --resume --PISSA --lora_r 2") == 0
+    assert job.weights("init_lora.pth")["blocks.0.att.key.init_lora_A"].shape == (2, 32)
+
+
+@pytest.mark.parametrize("name", ["rwkv-init.pth", "init_lora.pth"])
+def test_a_lost_initial_file_is_made_again_and_another_runs_is_refused(
+    whole, tmp_path, capsys, name
+):
+    job = Job(whole.model, whole.data, tmp_path / "out")
+    other = job.at("other")
+    flags = "--load_model 0 --n_layer 2 --n_embd 32 --head_size_a 16 --PISSA --epoch_steps 1"
+    assert job.train(flags) == other.train(f"{flags} --random_seed 2") == 0
+    own = job.weights(name)
+    shutil.copy(other.folder / name, job.folder)
+    before = job.contents()
+    assert job.train(f"{flags} --resume --epoch_count 2") == 2
+    assert "another run's" in capsys.readouterr().err and job.contents() == before
+    (job.folder / name).unlink()
+    assert job.train(f"{flags} --resume --epoch_count 2") == 0
+    torch.testing.assert_close(job.weights(name), own, rtol=0, atol=0)
+
+
+def test_losses_on_other_validation_data_do_not_choose_the_best(whole, tmp_path, capsys):
+    job = Job(whole.model, whole.data, tmp_path / "out")
+    (tmp_path / "easy.txt").write_text(REAL_TEXT[:200])
+    (tmp_path / "hard.txt").write_text("¿ÐÞ" * 20, encoding="utf-8")
+    flags = "--epoch_steps 4 --resume --validation_data_file"
+    assert job.train(flags, tmp_path / "easy.txt") == 0
+    assert job.train(f"--epoch_count 2 {flags}", tmp_path / "hard.txt") == 0
+    assert job.column("val_loss")[-1] > job.column("val_loss")[-2]
+    assert f"best checkpoint is {job.folder}/rwkv-1.pth" in capsys.readouterr().err
 
 
 def test_a_new_model_with_a_character_vocabulary_resumes(whole, tmp_path):

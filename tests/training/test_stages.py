@@ -134,3 +134,10 @@ def test_a_wrong_magic_prime_is_refused(job, capsys):
     assert job.train("--my_pile_stage 3 --magic_prime 1001") == 2
     assert "--magic_prime" in capsys.readouterr().err
     assert not job.folder.exists()
+
+
+def test_a_stage_never_deletes_the_model_that_was_named(job, capsys):
+    assert job.train(f"{NEW} --my_pile_stage 2 --my_exit_tokens 64") == 0
+    before, final = job.contents(), job.folder / "rwkv-final.pth"
+    assert job.train(f"--load_model {final} --my_pile_stage 3 --overwrite") == 2
+    assert "would also replace it" in capsys.readouterr().err and job.contents() == before

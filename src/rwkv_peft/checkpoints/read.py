@@ -17,6 +17,7 @@ from rwkv_peft.checkpoints.hub import download
 from rwkv_peft.checkpoints.huggingface import read_folder
 from rwkv_peft.errors import UserError
 from rwkv_peft.models.shape import ModelShape
+from rwkv_peft.paths import user_path
 
 _PREFIXES = ("_forward_module.", "model.")
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -69,7 +70,7 @@ def locate(spec: str | Path) -> Path:
     """The local path of a file, downloading it first if it is `hf://OWNER/REPO/FILE`."""
     if str(spec).startswith("hf://"):
         return download(str(spec))
-    return Path(spec).expanduser()
+    return user_path(spec)
 
 
 def read_tensors(path: Path, *, integers: bool = False) -> dict[str, Tensor]:
@@ -118,6 +119,8 @@ def load_pickle(path: Path) -> Any:
     """What `torch.save` wrote, if it is only tensors and plain values. Mapped where possible."""
     with path.open("rb") as file:
         start = file.read(len(_ZIP_START))
+    if start == b"GGUF":
+        raise UserError(f"{path} is GGUF, which only llama.cpp reads. Use the model's .pth file.")
     if not start.startswith((_ZIP_START, _PICKLE_START)):
         raise _damaged(path)
     try:

@@ -3,7 +3,10 @@
 import hashlib
 import json
 import math
+import re
+import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -19,12 +22,17 @@ FORMAT_VERSION = 1
 
 _METHODS = (*ADAPTER_METHODS, "meft", "state", "lisa", "full")
 _MAX_RECORD_BYTES = 2**20
+_TOKENIZERS = re.compile(r"world|bytes|tokenizer-[0-9a-f]+\.json")
+_STAMPED = re.compile(r"(run-[0-9a-f]{12})/")
 _RUNS, _RUN_LENGTH = 4, 8192
 
 
 @dataclass(frozen=True)
 class AdapterRecord:
-    """`lora_alpha` is LoRA's alone, and `start_fingerprint` is that of PiSSA's starting point."""
+    """`lora_alpha` is LoRA's alone, and `start_fingerprint` is that of PiSSA's starting point.
+
+    `tokenizer` is a name, or a file beside the record; None if the vocabulary's size tells it.
+    """
 
     method: str
     base_model: str
@@ -36,9 +44,16 @@ class AdapterRecord:
     start_fingerprint: str | None = None
     meft_topk: int | None = None
     meft_experts: int | None = None
+    tokenizer: str | None = None
+
+    @property
+    def stamp(self) -> str:
+        """Names the folder inside the checkpoint's archive, which ties the two files together."""
+        return "run-" + hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:12]
 
     def write(self, checkpoint: Path) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
+        values = {"format_version": FORMAT_VERSION, **asdict(self), "stamp": self.stamp}
+        text = json.dumps(values, indent=2)
         with atomic_path(record_path(checkpoint)) as partial:
             partial.write_text(text + "\n", encoding="utf-8")
 
@@ -57,15 +72,25 @@ class AdapterRecord:
         for field in fields(cls):
             if field.name not in values or not _is_valid(field.name, values):
                 raise _not_a_record(path, f"its {field.name} is missing or wrong")
+        if _stamp_of(checkpoint) not in (None, values.get("stamp")):
+            raise UserError(
+                f"{path} does not describe {checkpoint}: it is from a run with other settings. "
+                "Put the record that was saved with the adapter beside it."
+            )
         return cls(**{field.name: values[field.name] for field in fields(cls)})
 
     @classmethod
     def describes(cls, checkpoint: Path) -> bool:
-        """Whether a record, rather than some other JSON or nothing, lies beside `checkpoint`."""
+        """Whether its record, rather than some other JSON or nothing, lies beside `checkpoint`."""
+        return cls.find(checkpoint) is not None
+
+    @classmethod
+    def find(cls, checkpoint: Path) -> "AdapterRecord | None":
+        """Like `read`, for a file that can do without."""
         try:
-            return cls.read(checkpoint) is not None
+            return cls.read(checkpoint)
         except UserError:
-            return False
+            return None
 
 
 def record_path(checkpoint: Path) -> Path:
@@ -89,6 +114,14 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()[:32]
 
 
+def _stamp_of(checkpoint: Path) -> str | None:
+    """None for a file that another program wrote, such as an adapter that its user has edited."""
+    with suppress(OSError, zipfile.BadZipFile, IndexError), zipfile.ZipFile(checkpoint) as archive:
+        if stamped := _STAMPED.match(archive.namelist()[0]):
+            return stamped[1]
+    return None
+
+
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_RECORD_BYTES:
@@ -110,6 +143,8 @@ def _is_valid(name: str, values: Mapping[str, Any]) -> bool:
             return value in QUANT_CHOICES
         case "state_tune":
             return isinstance(value, bool)
+        case "tokenizer":
+            return value is None or (isinstance(value, str) and bool(_TOKENIZERS.fullmatch(value)))
         case "lora_r":
             return value is None or type(value) is int
         case "lora_alpha" if values["method"] == "lora" and values.get("lora_r"):

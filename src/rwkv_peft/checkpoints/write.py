@@ -28,6 +28,7 @@ _STORAGE_TYPES = {
     torch.int32: torch.IntStorage,
     torch.int64: torch.LongStorage,
 }
+_ROOT = "archive"
 _ALIGNMENT = 64
 _LOCAL_HEADER_BYTES = 30
 _ZIP64_FIELD_BYTES = 20
@@ -36,17 +37,20 @@ _PIECE_BYTES = 2**20
 
 
 def write_tensors(
-    path: Path, tensors: Iterable[tuple[str, Tensor]], *, durable: bool = True
+    path: Path, tensors: Iterable[tuple[str, Tensor]], *, durable: bool = True, root: str = _ROOT
 ) -> None:
-    """Write a .safetensors file if `path` ends so, else a .pth. Holds two tensors at a time."""
+    """Write a .safetensors file if `path` ends so, else a .pth. Holds two tensors at a time.
+
+    `root` is the folder inside a .pth. Readers take any, as `torch.save` uses the file's name.
+    """
     with atomic_path(path, durable=durable) as partial:
         if path.suffix == ".safetensors":
             write_safetensors(partial, tensors)
         else:
-            write_pth(partial, tensors)
+            write_pth(partial, tensors, root)
 
 
-def write_pth(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+def write_pth(path: Path, tensors: Iterable[tuple[str, Tensor]], root: str = _ROOT) -> None:
     """The archive that `torch.save` makes of a dict, but without needing the dict. Not atomic.
 
     A thread writes each tensor while the next is being made.
@@ -63,13 +67,13 @@ def write_pth(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
             index[name] = _StoredTensor(storage, tuple(tensor.shape))
             data = tensor.detach().contiguous().view(-1).cpu().view(torch.uint8).numpy().data
             written.result()
-            written = writer.submit(_add_entry, archive, file, f"data/{storage.key}", data)
+            written = writer.submit(_add_entry, archive, file, f"{root}/data/{storage.key}", data)
         written.result()
         pickled = io.BytesIO()
         _IndexPickler(pickled, protocol=2).dump(index)
-        _add_entry(archive, file, "data.pkl", pickled.getbuffer())
-        _add_entry(archive, file, "byteorder", memoryview(sys.byteorder.encode()))
-        _add_entry(archive, file, "version", memoryview(b"3\n"))
+        _add_entry(archive, file, f"{root}/data.pkl", pickled.getbuffer())
+        _add_entry(archive, file, f"{root}/byteorder", memoryview(sys.byteorder.encode()))
+        _add_entry(archive, file, f"{root}/version", memoryview(b"3\n"))
 
 
 def write_safetensors(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -90,7 +94,7 @@ def write_safetensors(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None
 
 def _add_entry(archive: zipfile.ZipFile, file: IO[bytes], name: str, data: memoryview) -> None:
     """Store `data` at an aligned offset, as mapping it needs, by padding the entry's header."""
-    entry = zipfile.ZipInfo(f"archive/{name}")
+    entry = zipfile.ZipInfo(name)
     large = len(data) >= 2**31 - 1
     header = _LOCAL_HEADER_BYTES + len(entry.filename) + _FIELD_HEADER.size
     padding = -(file.tell() + header + (_ZIP64_FIELD_BYTES if large else 0)) % _ALIGNMENT

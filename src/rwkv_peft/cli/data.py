@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from rwkv_peft.cli.parser import add_settings, read_settings
 from rwkv_peft.config.data import DataCommandSettings, DataSettings
 from rwkv_peft.errors import UserError
+from rwkv_peft.paths import user_path
 from rwkv_peft.terminal import printable
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ def _output_prefix(command: DataCommandSettings) -> Path | None:
 
     if command.output is None:
         return None
-    prefix = Path(command.output).expanduser()
+    prefix = user_path(command.output)
     if prefix.is_dir() or command.output.endswith(("/", os.sep)):
         raise UserError(f"--output {prefix} is a folder. Add a name, as in {prefix / 'train'}.")
     prefix = prefix.with_suffix("") if prefix.suffix in (".bin", ".idx") else prefix

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from rwkv_peft.errors import UserError
+from rwkv_peft.paths import user_path
 from rwkv_peft.terminal import printable
 from rwkv_peft.training.metrics import METRICS
 
@@ -22,10 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    output = Path(args.output).expanduser()
+    output = user_path(args.output)
     if output.suffix.lower() not in _FORMATS:
         raise UserError(f"--output {output} names no picture. End it in {' or '.join(_FORMATS)}.")
-    files = {name: _metrics_file(Path(name).expanduser()) for name in args.runs}
+    files = {name: _metrics_file(user_path(name)) for name in args.runs}
 
     from rwkv_peft.training.plot import Curves, draw
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rwkv_peft.checkpoints.atomic import atomic_path
 from rwkv_peft.config.data import DataSettings
 from rwkv_peft.data import order
 from rwkv_peft.data.buckets import aligned
@@ -20,7 +21,7 @@ from rwkv_peft.data.rows import (
     split_evenly,
 )
 from rwkv_peft.data.samples import Evaluation, Samples
-from rwkv_peft.data.tokenizers import VOCABULARY_FILE, Characters, Tokenizer
+from rwkv_peft.data.tokenizers import VOCABULARY_FILE, Characters, HuggingFace, Tokenizer
 from rwkv_peft.data.vocabulary import Vocabulary
 from rwkv_peft.errors import UserError
 
@@ -34,6 +35,7 @@ class TrainingData:
     description: str
     fingerprint: str  # changes with the contents, and with any setting that changes the samples
     vocabulary: Vocabulary
+    validation_fingerprint: str = ""  # of --validation_data_file
 
     @property
     def vocab_size(self) -> int:
@@ -45,10 +47,13 @@ class TrainingData:
         return self.vocabulary.tokenizer
 
     def save_vocabulary(self, folder: Path, replaces_model: bool = False) -> None:
-        """A vocabulary of characters goes beside the model, where later commands look for it.
+        """A tokenizer's file goes beside the model, where later commands look for it.
 
-        They must not find that of a model which this one, with another tokenizer, replaces.
+        They must not find the characters of a model which this one replaces.
         """
+        if isinstance(own := self.vocabulary.unusual, HuggingFace):
+            with atomic_path(folder / own.copy_name) as partial:
+                partial.write_text(own.source, encoding="utf-8")
         if isinstance(self.vocabulary.in_use, Characters):
             save_characters(self.vocabulary.in_use, folder / VOCABULARY_FILE)
         elif self.vocabulary.in_use and replaces_model:
@@ -102,7 +107,10 @@ def open_data(
     drawn = (opened.documents, train.shuffle, train.magic_prime, opened.corpus.prompts_count)
     fingerprint = hashlib.sha256(repr((opened.recipe.fingerprint, cut, drawn)).encode())
     description = f"{describe(opened)}; {layout}"
-    return TrainingData(train, validation, description, fingerprint.hexdigest(), opened.vocabulary)
+    held_out = opened.held_out_recipe.fingerprint if opened.held_out else ""
+    return TrainingData(
+        train, validation, description, fingerprint.hexdigest(), opened.vocabulary, held_out
+    )
 
 
 def _in_windows(

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from rwkv_peft.data.rows import (
 from rwkv_peft.data.sources import RECORDS, Format, Source, find_sources
 from rwkv_peft.data.vocabulary import Vocabulary, choose_vocabulary
 from rwkv_peft.errors import UserError
+from rwkv_peft.paths import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +43,10 @@ class Opened:
     def stream(self) -> range:
         """The positions of their tokens."""
         return range(*self.corpus.starts[[self.documents.start, self.documents.stop]])
+
+    @cached_property
+    def held_out_recipe(self) -> Recipe:
+        return replace(self.recipe, sources=self.held_out)
 
     def dataload(self, staged: bool = False) -> str:
         formats = {source.format for source in self.recipe.sources}
@@ -69,7 +75,7 @@ def open_corpus(settings: DataSettings, vocab_size: int | None, model_path: Path
 
 def open_held_out(opened: Opened) -> Corpus:
     with _readable():
-        return load_corpus(replace(opened.recipe, sources=opened.held_out))
+        return load_corpus(opened.held_out_recipe)
 
 
 def describe(opened: Opened) -> str:
@@ -139,7 +145,7 @@ def _explain_idle_flags(settings: DataSettings, sources: Sequence[Source]) -> No
     if settings.data_file and Format.DUMMY in formats:
         logger.info("--data_file has no effect with --data_type dummy.")
     name = settings.split().name
-    if name != "train" and not any(Path(p).expanduser().is_dir() for p in settings.data_file):
+    if name != "train" and not any(user_path(p).is_dir() for p in settings.data_file):
         logger.info("The name %r in --sft_split has no effect: only folders have splits.", name)
 
 

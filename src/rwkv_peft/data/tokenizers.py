@@ -12,8 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
+from rwkv_peft.checkpoints.record import AdapterRecord
 from rwkv_peft.data.corpus import Ints
 from rwkv_peft.errors import UserError
+from rwkv_peft.paths import user_path
 
 VOCABULARY_FILE = "vocab.json"
 WORLD_VOCAB_SIZE = 65536
@@ -167,13 +169,18 @@ class HuggingFace(Tokenizer):
         self._byte_level = '"ByteLevel"' in json.dumps(specification.get("decoder"))
         self._added = {token["content"] for token in specification.get("added_tokens", ())}
         self._identity = _digest(source)
-        self.name, self.path = name, path
+        self.name, self.source = name, source
         self.vocab_size = max(self._vocabulary.values()) + 1
         self.end_token = next((self._vocabulary[n] for n in _END_NAMES if n in self._vocabulary), 0)
 
     @property
     def identity(self) -> str:
         return self._identity
+
+    @property
+    def copy_name(self) -> str:
+        """Of the copy that a run keeps. Runs that share a folder cannot replace each other's."""
+        return f"tokenizer-{self._identity[:12]}.json"
 
     def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
         return [each.ids for each in self._library.encode_batch(texts, add_special_tokens=False)]
@@ -226,10 +233,8 @@ def find_tokenizer(
     name: str | None, vocab_size: int | None, near: Path | None = None
 ) -> Tokenizer | None:
     """Like `load_tokenizer`, but None if nothing says which tokenizer it is."""
-    if name in (None, "chars") and near is not None and vocab_size is not None:
-        beside = _beside(near if near.is_dir() else near.parent, vocab_size)
-        if beside is not None:
-            return beside
+    if name in (None, "chars") and near and vocab_size and (own := own_tokenizer(near, vocab_size)):
+        return own
     name = name or KNOWN_VOCAB_SIZES.get(vocab_size or WORLD_VOCAB_SIZE)
     if name is None:
         return None
@@ -242,8 +247,31 @@ def find_tokenizer(
     return tokenizer
 
 
-def _beside(folder: Path, vocab_size: int) -> Tokenizer | None:
-    """A tokenizer in the model's folder. Other models may share the folder, so it has to fit."""
+def trained_with(checkpoint: str | Path, base: Path) -> str | None:
+    """What to give --tokenizer for a checkpoint of ours, if its record names one."""
+    path = user_path(checkpoint)
+    record = AdapterRecord.find(path) if path.is_file() else None
+    name = record and record.tokenizer
+    if not name or not name.endswith(".json"):
+        return name or None
+    folder = base if base.is_dir() else base.parent
+    for file in (path.with_name(name), folder / name, folder / "tokenizer.json"):
+        if file.is_file() and getattr(_from_file(file), "copy_name", None) == name:
+            return str(file)
+    raise UserError(
+        f"{path} was trained with a tokenizer of its own. Put its run's {name} beside it, or give "
+        "that tokenizer with --tokenizer."
+    )
+
+
+def own_tokenizer(model: Path, vocab_size: int) -> Tokenizer | None:
+    """The one that a model's record names, or else one in its folder.
+
+    Other models may share the folder, so that one has to fit.
+    """
+    if name := trained_with(model, model):
+        return _by_name(name)
+    folder = model if model.is_dir() else model.parent
     for file in (folder / VOCABULARY_FILE, folder / "tokenizer.json"):
         try:
             tokenizer = _from_file(file)
@@ -268,7 +296,7 @@ def _by_name(name: str) -> Tokenizer:
                 "--tokenizer chars makes a new vocabulary, which only a model trained from "
                 f"scratch can take. Give --tokenizer the {VOCABULARY_FILE} of the model's run."
             )
-    path = Path(name).expanduser()
+    path = user_path(name)
     return _from_file(path / "tokenizer.json" if path.is_dir() else path)
 
 

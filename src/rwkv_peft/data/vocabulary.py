@@ -12,9 +12,11 @@ from rwkv_peft.data.tokenizers import (
     KNOWN_VOCAB_SIZES,
     WORLD_VOCAB_SIZE,
     Characters,
+    HuggingFace,
     Tokenizer,
     find_tokenizer,
     load_tokenizer,
+    own_tokenizer,
 )
 from rwkv_peft.errors import UserError
 
@@ -29,6 +31,20 @@ class Vocabulary:
     def tokenizer(self) -> Tokenizer | None:
         """Found only on demand, so that token files train offline and with any vocabulary."""
         return self.in_use or find_tokenizer(None, self.size, self.model_path)
+
+    @cached_property
+    def unusual(self) -> Tokenizer | None:
+        """The tokenizer, if neither the size nor a vocab.json would tell later commands of it."""
+        found = self.in_use or (self.model_path and own_tokenizer(self.model_path, self.size))
+        if not isinstance(found, Tokenizer) or isinstance(found, Characters):
+            return None
+        return None if found.name == KNOWN_VOCAB_SIZES.get(self.size) else found
+
+    @property
+    def recorded_name(self) -> str | None:
+        if isinstance(self.unusual, HuggingFace):
+            return self.unusual.copy_name
+        return self.unusual.name if self.unusual else None
 
 
 def choose_vocabulary(

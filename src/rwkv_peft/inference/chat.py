@@ -37,6 +37,7 @@ class Conversation:
 
     def reply(self, message: str) -> Iterator[str]:
         """Streams the answer. What has been given of it counts, even if the caller stops early."""
+        self._tokenizer.encode(message)  # refuses what a terminal sent in another encoding
         asked = [*self.turns, Turn(USER, message)]
         text = continuation(self._decoder, self._tokenizer, render_prompt(asked))
         answer = ""

@@ -18,7 +18,13 @@ from rwkv_peft.checkpoints.write import write_tensors
 from rwkv_peft.config.export import ExportSettings
 from rwkv_peft.config.inference import SourceSettings
 from rwkv_peft.config.method import AdapterSettings
-from rwkv_peft.data.tokenizers import VOCABULARY_FILE, Characters, HuggingFace, load_tokenizer
+from rwkv_peft.data.tokenizers import (
+    VOCABULARY_FILE,
+    Characters,
+    HuggingFace,
+    load_tokenizer,
+    trained_with,
+)
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.adapters import Lora
 from rwkv_peft.methods.merging import TOLERATED_LOSS, MergedWeights, check_output
@@ -26,6 +32,7 @@ from rwkv_peft.methods.parts import part_of
 from rwkv_peft.methods.saved import NAMES, SavedAdapter, open_adapter
 from rwkv_peft.models.shape import ModelShape
 from rwkv_peft.ops.device import DTYPES
+from rwkv_peft.paths import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -41,13 +48,14 @@ _READERS = {
 class _Job:
     settings: ExportSettings
     source: SourceSettings
+    adapter: str
     base: ModelFile
     saved: SavedAdapter
     inputs: list[Path | None]
 
     @property
     def output(self) -> Path:
-        return Path(self.settings.output).expanduser()
+        return user_path(self.settings.output)
 
     @property
     def weights(self) -> MergedWeights:
@@ -80,7 +88,7 @@ def export(settings: ExportSettings, source: SourceSettings, adapter: AdapterSet
     _check_shape(base.shape, target.partition("-")[0])
     inputs: list[Path | None] = [base.path]
     if adapter.adapter:
-        saved, path = open_adapter(adapter, base), Path(adapter.adapter).expanduser()
+        saved, path = open_adapter(adapter, base), user_path(adapter.adapter)
         inputs += [path, record_path(path), saved.start.path if saved.start else None]
     elif adapter.quant in (None, "none"):
         saved = SavedAdapter("full", {})
@@ -91,7 +99,7 @@ def export(settings: ExportSettings, source: SourceSettings, adapter: AdapterSet
         )
     if source.tokenizer and target not in ("gguf", "hf"):
         logger.info("--tokenizer has no effect: --format %s holds no tokenizer.", target)
-    _EXPORTS[target](_Job(settings, source, base, saved, inputs))
+    _EXPORTS[target](_Job(settings, source, adapter.adapter, base, saved, inputs))
 
 
 def _check_shape(shape: ModelShape, kind: str) -> None:
@@ -173,15 +181,19 @@ def _ai00_state(job: _Job) -> None:
 
 def _lora(job: _Job) -> None:
     tensors, lora = _plain_lora(job)
+    if job.output == record_path(job.output):
+        raise UserError(f"The LoRA's record needs the name {job.output}. End --output in .pth.")
     path = job.claim(job.output)
     job.claim(record_path(path))
     base = job.base
     record = job.saved.record or AdapterRecord(
         "lora", str(base.path), fingerprint(base.tensors), state_tune=bool(job.states)
     )
-    write_tensors(path, tensors.items())
-    plain = replace(record, method="lora", start_fingerprint=None)
-    replace(plain, lora_r=lora.rank, lora_alpha=lora.alpha).write(path)
+    record = replace(
+        record, method="lora", start_fingerprint=None, lora_r=lora.rank, lora_alpha=lora.alpha
+    )
+    write_tensors(path, tensors.items(), root=record.stamp)
+    record.write(path)
     logger.info("Wrote %s: a LoRA of rank %d. Its alpha is %g.", path, lora.rank, lora.alpha)
 
 
@@ -258,7 +270,8 @@ def _dtype(job: _Job, usual: str, *, fixed: bool = False) -> str:
 
 
 def _vocabulary(job: _Job) -> Vocabulary:
-    tokenizer = load_tokenizer(job.source.tokenizer, job.base.shape.vocab_size, job.base.path)
-    source = tokenizer.path.read_text("utf-8-sig") if isinstance(tokenizer, HuggingFace) else None
+    name = job.source.tokenizer or trained_with(job.adapter, job.base.path)
+    tokenizer = load_tokenizer(name, job.base.shape.vocab_size, job.base.path)
+    source = tokenizer.source if isinstance(tokenizer, HuggingFace) else None
     own_files = {VOCABULARY_FILE: tokenizer.to_json()} if isinstance(tokenizer, Characters) else {}
     return Vocabulary(tokenizer.pieces, tokenizer.end_token, source, own_files)

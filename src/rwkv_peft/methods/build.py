@@ -37,6 +37,7 @@ class Tuned:
     base: Mapping[str, Tensor]
     start: Start | None
     seed: int
+    tokenizer: str | None = None  # for the record
 
     @property
     def description(self) -> str:
@@ -94,7 +95,8 @@ class Tuned:
                 _log.info("Wrote %s. %s", path.name, note)
         else:
             kept = self.plan.loaded.tensors if self.plan.loaded else {}
-            write_tensors(path, ((n, t.float()) for n, t in {**kept, **tensors}.items()))
+            exact_tensors = ((n, t.float()) for n, t in {**kept, **tensors}.items())
+            write_tensors(path, exact_tensors, root=self.record.stamp)
 
     def _is_untouched(self, name: str, tensor: Tensor) -> bool:
         """A layer that LISA never drew is held rounded, and the base has it exactly."""
@@ -126,6 +128,7 @@ class Tuned:
             start_fingerprint=fingerprint(self.start.tensors) if self.start else None,
             meft_topk=meft.topk if meft else None,
             meft_experts=meft.experts if meft else None,
+            tokenizer=self.tokenizer,
         )
 
 

@@ -26,6 +26,7 @@ from rwkv_peft.methods.saved import NAMES, SavedAdapter, open_adapter
 from rwkv_peft.models.shape import ModelShape
 from rwkv_peft.ops.device import DTYPES
 from rwkv_peft.ops.quantized import WeightFormat, row_slices
+from rwkv_peft.paths import user_path
 
 _log = logging.getLogger(__name__)
 
@@ -193,8 +194,8 @@ def merge(settings: MergeSettings, adapter: AdapterSettings, *, only: str | None
             f"{adapter.adapter} is from {NAMES[saved.method]}, and this script merges "
             f"{NAMES[only or '']}. Use `rwkv-peft merge`, which merges every method."
         )
-    output = Path(settings.output).expanduser()
-    source = Path(adapter.adapter).expanduser()
+    output = user_path(settings.output)
+    source = user_path(adapter.adapter)
     start = saved.start.path if saved.start else None
     check_output(output, [base.path, source, record_path(source), start])
     _check_merge_output(output, base.shape)
@@ -208,6 +209,9 @@ def merge(settings: MergeSettings, adapter: AdapterSettings, *, only: str | None
     _log.info("Wrote %s: %s merged into %s.", output, NAMES[saved.method], into)
     if note:
         _log.info("%s", note)
+    if saved.record and (name := saved.record.tokenizer):
+        given = source.with_name(name) if name.endswith(".json") else name
+        _log.info("It does not carry its tokenizer, so use it with --tokenizer %s.", given)
     if holds_states(saved.tensors) and base.shape.major == 7:
         _log.warning(
             "rwkv-peft uses the state inside an RWKV-7 model, but the rwkv package and other "

@@ -119,9 +119,19 @@ def resembles_principal_part(weight: Tensor, factors: Factors) -> bool:
     up, down = factors
     weight = weight.float()
     along = (up * (weight @ down.t())).sum()
-    energy = ((up.t() @ up) * (down @ down.t())).sum()
+    energy = _inner(factors, factors)
     share = min(1.0, len(down) / min(weight.shape))
     return bool(along > 0.5 * share * weight.norm() ** 2 and 0.7 * energy < along < 1.4 * energy)
+
+
+def kept_share(factors: Factors, start: Factors) -> float:
+    """How much of the starting point's product lies in this one: 1 before any training."""
+    return float(_inner(factors, start) / _inner(start, start))
+
+
+def _inner(first: Factors, second: Factors) -> Tensor:
+    """Of the two products, without forming them."""
+    return ((first[0].t() @ second[0]) * (first[1] @ second[1].t())).sum()
 
 
 def _randomized_svd(

@@ -23,6 +23,7 @@ from rwkv_peft.methods.saved import NAMES, SavedAdapter, open_adapter, require_s
 from rwkv_peft.methods.sizes import check_sizes, fresh_shape
 from rwkv_peft.models.rwkv import RWKV
 from rwkv_peft.models.shape import ModelShape
+from rwkv_peft.paths import user_path
 
 _log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ class ModelPlan:
 
     @property
     def input_files(self) -> list[Path]:
-        loaded = Path(self.settings.lora_load).expanduser() if self.loaded else None
+        loaded = user_path(self.settings.lora_load) if self.loaded else None
         paths = (self.base and self.base.path, loaded, self.start and self.start.path)
         return [path for path in paths if path]
 
@@ -87,6 +88,13 @@ class ModelPlan:
             if not (source and target.exists() and target.samefile(source)):
                 files.append(target)
         return files
+
+    @property
+    def trained_parts(self) -> list[str]:
+        """However the flags spelt them."""
+        adapters = (name for name in self.layout.trained if part_of(name) == "adapter")
+        weights = (f"{name.rpartition('.')[0]}.weight" for name in adapters)
+        return _parts([*self.layout.trained, *weights])
 
     @property
     def description(self) -> str:
@@ -119,14 +127,14 @@ def plan_model(
     resume_folder: Path | None = None,
 ) -> ModelPlan:
     """`vocab_size` is for a new model. A resumed run starts from its folder's initial files."""
-    if resume_folder and method.peft == "pissa" and (resume_folder / START_FILE).exists():
-        method = replace(method, pissa_init=str(resume_folder / START_FILE))
     if not model.from_scratch:
         base = open_model(model.load_model)
     elif resume_folder and (resume_folder / INIT_FILE).exists():
         base = open_model(resume_folder / INIT_FILE)
     else:
         return _plan(fresh_shape(model, vocab_size), None, method, model.dropout, untrained=True)
+    if resume_folder and method.peft == "pissa" and (resume_folder / START_FILE).exists():
+        method = replace(method, pissa_init=str(resume_folder / START_FILE))
     check_sizes(model, base)
     return _plan(base.shape, base, method, model.dropout, untrained=_is_untrained(base))
 
@@ -267,7 +275,7 @@ def _given_start(
         return None
     if base is None:
         raise UserError("--pissa_init needs the model that it decomposes. Give --load_model.")
-    return read_start(Path(settings.pissa_init).expanduser(), base.tensors)
+    return read_start(user_path(settings.pissa_init), base.tensors)
 
 
 def _chosen(

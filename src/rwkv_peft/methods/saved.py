@@ -18,12 +18,14 @@ from rwkv_peft.methods.parts import holds_states, layer_of, linear_of, part_of, 
 from rwkv_peft.methods.pissa import (
     START_FILE,
     Start,
+    kept_share,
     read_start,
     resembles_principal_part,
     start_beside,
 )
 from rwkv_peft.models.meft import Meft
 from rwkv_peft.models.shape import ModelShape
+from rwkv_peft.paths import user_path
 
 _log = logging.getLogger(__name__)
 
@@ -77,7 +79,7 @@ def open_adapter(
     With `may_quantize`, one that trained on a dense base may be run on a quantized one.
     `expected` is the method of a run that continues it, which settles what the file leaves open.
     """
-    path = Path(settings.adapter).expanduser()
+    path = user_path(settings.adapter)
     tensors = read_tensors(path)
     _refuse_other_files(path, tensors)
     record = AdapterRecord.read(path)
@@ -104,6 +106,8 @@ def open_adapter(
     )
     if saved.start and (saved.start.rank, {*saved.start.linears}) != (rank, {*saved.linears}):
         raise _other_start(path, saved.start)
+    if saved.start and not record:
+        _doubt_unrecorded_start(path, saved, base)
     if settings.lora_init and method != "pissa":
         _log.warning("--lora_init has no effect: %s is from %s.", path, NAMES[method])
     return saved
@@ -181,6 +185,20 @@ def _refuse_unmarked_pissa(path: Path, tensors: Mapping[str, Tensor], base: Mode
             f"do. Give --type pissa and its {START_FILE} with --lora_init (to train it: --PISSA "
             "and --pissa_init), or --type lora if it is plain LoRA."
         )
+
+
+def _doubt_unrecorded_start(path: Path, saved: SavedAdapter, base: ModelFile) -> None:
+    """Any starting point gives a valid PiSSA, so one that looks wrong is not refused."""
+    start, adapter = saved.start, saved.adapter
+    assert start is not None and adapter is not None
+    weights = {name: base.tensors[f"{name}.weight"] for name in saved.linears[:4]}
+    if not any(resembles_principal_part(w, start.factors(name)) for name, w in weights.items()):
+        _log.warning("%s is not made of %s. Is that the run's base?", start.path, base.path)
+    elif not any(
+        kept_share(adapter.factors(saved.tensors, name, w.shape[1]), start.factors(name)) > 0.1
+        for name, w in weights.items()
+    ):
+        _log.warning("%s has nothing of %s in it. Is it plain LoRA?", path, start.path)
 
 
 def _possible_methods(tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
@@ -295,7 +313,7 @@ def _adapter(
 def _start(
     path: Path, given: AdapterSettings, record: AdapterRecord | None, base: ModelFile
 ) -> Start:
-    found = Path(given.lora_init).expanduser() if given.lora_init else start_beside(path)
+    found = user_path(given.lora_init) if given.lora_init else start_beside(path)
     if found is None:
         raise UserError(
             f"{path} is a PiSSA adapter, and needs its run's {START_FILE}. Put that beside it, or "

@@ -7,6 +7,7 @@ from typing import Any
 from rwkv_peft.checkpoints.record import fingerprint
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.data.dataset import TrainingData
+from rwkv_peft.methods.adapters import Lora
 from rwkv_peft.methods.plan import ModelPlan
 from rwkv_peft.training.hardware import Hardware
 from rwkv_peft.training.schedule import Schedule
@@ -25,6 +26,7 @@ _RESOLVED = {
     *("load_model", "lora_load", "pissa_init", "data_file", "tokenizer", "precision"),
     *("n_layer", "n_embd", "dim_att", "dim_ffn", "vocab_size", "head_size_a", "my_testing"),
     *("micro_bsz", "accumulate_grad_batches", "devices", "num_nodes", "epoch_steps", "epoch_count"),
+    *("lora_r", "lora_alpha", "lora_parts", "train_parts", "emb", "quant", "lr_schedule"),
 }
 
 
@@ -46,7 +48,14 @@ def course_of(
     loaded = fingerprint(model.loaded.tensors) if model.loaded else ""
     batch = "--micro_bsz x --accumulate_grad_batches x --devices x --num_nodes"
     epoch = "--epoch_steps x --micro_bsz x --devices x --num_nodes"
+    adapter = model.layout.adapter
+    alpha = adapter.alpha if isinstance(adapter, Lora) else None
     return flags | {
+        "--lora_r": adapter and adapter.rank,
+        "--lora_alpha": alpha if model.method == "lora" else None,
+        "what trains (--lora_parts, --train_parts, --emb)": model.trained_parts,
+        "--quant": model.layout.quant,
+        "--lr_schedule": schedule.curve,
         "the checksum of --load_model": base[:12],
         "the checksum of --lora_load": loaded[:12],
         "--pissa_init": Path(settings.method.pissa_init).name,

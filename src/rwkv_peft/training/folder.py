@@ -7,16 +7,19 @@ import shutil
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from rwkv_peft.checkpoints.atomic import PARTIAL_FILES, atomic_path
-from rwkv_peft.checkpoints.record import record_path
+from rwkv_peft.checkpoints.record import AdapterRecord, record_path
 from rwkv_peft.config.files import SETTINGS_HEADER, settings_text
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.errors import UserError
-from rwkv_peft.training.metrics import foreign_logs
+from rwkv_peft.methods.pissa import START_FILE
+from rwkv_peft.paths import user_path
+from rwkv_peft.training.metrics import EPOCH_LOG, foreign_logs, logs_epochs
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +66,7 @@ class RunFolder:
 
     def name_of(self, file: str) -> str:
         """The file's name if it lies here, which stays true when the folder moves; else ""."""
-        path = Path(file).expanduser()
+        path = user_path(file)
         return path.name if path.is_file() and path.parent.resolve() == self.path.resolve() else ""
 
     def check_writable(self) -> None:
@@ -153,22 +156,45 @@ def earlier_work(
     """
     states = folder.states()
     lost = folder.results(first_epoch)
-    continues = any(epoch < first_epoch for epoch in folder.checkpoints())
+    kept = [path for epoch, path in folder.checkpoints().items() if epoch < first_epoch]
+    continues, replaced = bool(kept), [path for path in initial if path.exists()]
+    for path, checkpoint in product(replaced, reversed(kept)):
+        if _needs(checkpoint, path):
+            raise UserError(
+                f"This run would replace {path}, which {checkpoint} was made from. Continue that "
+                "checkpoint with --lora_load (a whole model with --load_model), or choose another "
+                "--proj_dir."
+            )
+    if continues:
+        # It can be made again from the checkpoints that stay.
+        lost = [path for path in lost if path.name != MERGED]
+    elif not states and logs_epochs(folder.path, first_epoch):
+        lost.append(folder.path / EPOCH_LOG)
     if not continues or state_epoch >= first_epoch:
         lost += [path for step, path in reversed(states.items()) if step > 0]
     # A run that died before its first save, say out of memory, leaves nothing worth keeping.
     if lost or continues or list(states) != [0]:
-        lost += [path for path in initial if path.exists()]
+        lost += replaced
     return lost + foreign_logs(folder.path)
+
+
+def _needs(checkpoint: Path, initial: Path) -> bool:
+    record = AdapterRecord.find(checkpoint)
+    if record is None:
+        return True
+    if initial.name == START_FILE:
+        return record.method == "pissa"
+    return record.base_model == initial.name
 
 
 def check_replaceable(lost: Sequence[Path], inputs: Collection[Path], overwrite: bool) -> None:
     for path in lost:
         if any(path.samefile(source) for source in inputs):
+            numbered = path.stem.removeprefix("rwkv-").isdigit()
+            later = " number the new epochs after it with --epoch_begin," * numbered
             raise UserError(
                 f"This run starts from {path}, and would also replace it. Choose another "
-                "--proj_dir, number the new epochs after it with --epoch_begin, or continue its "
-                "run with that run's command and --resume."
+                f"--proj_dir,{later} or continue its run with that run's command and --resume."
             )
     if lost and not overwrite:
         more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""

@@ -45,6 +45,11 @@ def foreign_logs(folder: Path) -> list[Path]:
     return [path] if has_lines and not any(map(_row, _lines(path))) else []
 
 
+def logs_epochs(folder: Path, first: int) -> bool:
+    """Whether train_log.txt has lines that a run from that epoch would drop."""
+    return any(_epoch_of(line) >= first for line in _lines(folder / EPOCH_LOG))
+
+
 def rewound(folder: Path, epoch: int, step: int | None) -> dict[str, str]:
     """Each log's text by file name, up to the start of `epoch` or up to `step` within it."""
 
@@ -52,13 +57,9 @@ def rewound(folder: Path, epoch: int, step: int | None) -> dict[str, str]:
         row = _row(line)
         return row is not None and (row["epoch"] < epoch if step is None else row["step"] <= step)
 
-    def epoch_stays(line: bytes) -> bool:
-        number = line.partition(b" ")[0]
-        return not number.isdigit() or int(number) < epoch
-
     return {
         METRICS: _filtered(folder / METRICS, step_stays),
-        EPOCH_LOG: _filtered(folder / EPOCH_LOG, epoch_stays),
+        EPOCH_LOG: _filtered(folder / EPOCH_LOG, lambda line: _epoch_of(line) < epoch),
     }
 
 
@@ -110,6 +111,12 @@ def _row(line: bytes) -> Row | None:
         return None
     numbered = isinstance(row, dict) and all(type(row.get(key)) is int for key in ("step", "epoch"))
     return row if numbered else None
+
+
+def _epoch_of(line: bytes) -> int:
+    """-1 for a line that is no epoch's, such as the original's headers."""
+    number = line.partition(b" ")[0]
+    return int(number) if number.isdigit() else -1
 
 
 def _lines(path: Path) -> Iterator[bytes]:

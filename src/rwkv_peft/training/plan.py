@@ -11,11 +11,13 @@ from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.data.dataset import TrainingData, open_data
 from rwkv_peft.data.order import STAGED_EPOCH_SAMPLES
 from rwkv_peft.data.rows import Windows
+from rwkv_peft.data.tokenizers import trained_with
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.meft import check_mergeable
 from rwkv_peft.methods.plan import INIT_FILE, ModelPlan, plan_model
+from rwkv_peft.paths import user_path
 from rwkv_peft.training.course import course_of
-from rwkv_peft.training.folder import RunFolder, check_replaceable, earlier_work
+from rwkv_peft.training.folder import MERGED, RunFolder, check_replaceable, earlier_work
 from rwkv_peft.training.hardware import Hardware, choose_hardware, is_first_rank
 from rwkv_peft.training.host_memory import check_meft
 from rwkv_peft.training.metrics import steps_before
@@ -56,6 +58,9 @@ class RunPlan:
         run = self.settings.run
         initial = self.model.initial_files(self.folder.path)
         lost = earlier_work(self.folder, run.epoch_begin, initial, newest_epoch(self.folder))
+        merged = self.folder.path / MERGED
+        if run.merge and not self.settings.method.trains_weights and merged.exists():
+            check_replaceable([merged], self.model.input_files, overwrite=True)
         check_replaceable(lost, self.model.input_files, run.overwrite)
         return lost
 
@@ -94,13 +99,15 @@ def plan_run(settings: TrainSettings, model: ModelPlan | None = None) -> RunPlan
         schedule = replace(schedule, earlier_steps=saved.origin.decay_steps)
         _check_not_past_exit(saved.position, schedule)
         start = replace(saved, origin=replace(saved.origin, epoch_count=origin.epoch_count))
+    if data.validation_fingerprint:
+        start.position.validate_on(data.validation_fingerprint)
     plan = RunPlan(settings, folder, model, data, hardware, schedule, start, resumed=bool(saved))
     _check_space(plan, freed=sum(path.stat().st_size for path in plan.replaced_files()))
     return plan
 
 
 def open_folder(run: RunSettings) -> RunFolder:
-    folder = RunFolder(Path(run.proj_dir).expanduser())
+    folder = RunFolder(user_path(run.proj_dir))
     if is_first_rank():
         folder.check_writable()
         folder.check_idle()
@@ -123,9 +130,11 @@ def trained_count(model: ModelPlan) -> int:
 def _state_to_resume(run: RunSettings, folder: RunFolder) -> SavedState | None:
     if not run.resume:
         return None
-    if saved := latest_state(folder):
+    saved, results = latest_state(folder), folder.results()
+    # A run that died before its first save, say out of memory, may start again with other flags.
+    if saved and (saved.position.step or results):
         return saved
-    if results := folder.results():
+    if results:
         raise UserError(
             f"--resume finds checkpoints such as {results[0]}, but no resume state. Start from one "
             "with --load_model or --lora_load in another --proj_dir, or pass --overwrite instead."
@@ -171,8 +180,11 @@ def _open_inputs(
 
 def open_training_data(settings: TrainSettings, model: ModelPlan | None) -> TrainingData:
     """Without `model`, the data decides the vocabulary of a new one."""
+    data = settings.data
+    if model and model.base and model.loaded and not data.tokenizer:
+        data = replace(data, tokenizer=trained_with(settings.method.lora_load, model.base.path))
     return open_data(
-        settings.data,
+        data,
         settings.model.vocab_size if model is None else model.shape.vocab_size,
         micro_bsz=settings.run.micro_bsz,
         model_path=model.base.path if model and model.base else None,
@@ -220,6 +232,11 @@ def _schedule(settings: TrainSettings, data: TrainingData, world_size: int) -> S
     else:
         # Rows of documents differ in length, so they count as the average one.
         goal = -(-tokens * len(data.train) // data.train.tokens)
+    if goal <= run.epoch_begin * epoch_samples and not run.staged:
+        raise UserError(
+            f"--my_exit_tokens counts from epoch 0, and the epochs before --epoch_begin "
+            f"{run.epoch_begin} cover its {tokens:,} tokens. Raise it, or lower --epoch_begin."
+        )
     return Schedule(run, world_size, epoch_samples, goal)
 
 

@@ -56,7 +56,7 @@ def draw(runs: Mapping[str, Curves], output: Path) -> None:
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     if lines := [line for line in axes.lines if line.get_gid()]:
-        legend = axes.legend(lines, [str(line.get_gid()) for line in lines], loc="upper right")
+        legend = axes.legend(lines, [str(line.get_gid()) for line in lines], loc="best")
         for text in legend.get_texts():
             text.set_parse_math(False)
     with atomic_path(output) as partial, warnings.catch_warnings():

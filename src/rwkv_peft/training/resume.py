@@ -32,6 +32,7 @@ class Origin:
     """What a run was started with. `course` holds everything that decides its result.
 
     `load_model` and `lora_load` are names in the run's folder, and empty for files elsewhere.
+    `initial` holds the fingerprints of the base and of PiSSA's starting point, once they are made.
     """
 
     seed: int
@@ -43,6 +44,7 @@ class Origin:
     decay_steps: int
     logged_steps: int
     course: dict[str, Any]
+    initial: str = ""
 
 
 @dataclass
@@ -54,6 +56,12 @@ class Position:
     epoch_loss_sum: float = 0.0
     epoch_loss_steps: int = 0
     checkpoints: dict[str, float | None] = field(default_factory=dict)
+    validated_on: str = ""  # the fingerprint of the data that gave those losses
+
+    def validate_on(self, fingerprint: str) -> None:
+        """Losses on other data cannot rank the checkpoints to come."""
+        if fingerprint != self.validated_on:
+            self.checkpoints, self.validated_on = dict.fromkeys(self.checkpoints), fingerprint
 
     @property
     def last(self) -> str:

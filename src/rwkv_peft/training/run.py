@@ -13,7 +13,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from rwkv_peft.checkpoints.record import AdapterRecord
 from rwkv_peft.config.train import TrainSettings
+from rwkv_peft.errors import UserError
+from rwkv_peft.methods.pissa import START_FILE
+from rwkv_peft.methods.plan import INIT_FILE
 from rwkv_peft.terminal import printable
 from rwkv_peft.training.memory import MemoryPlan, explain_out_of_memory, plan_memory
 from rwkv_peft.training.new_model import write_new_model
@@ -74,6 +78,8 @@ def prepared(plan: RunPlan) -> Iterator["Loop"]:
             reports = stack.enter_context(Reports(plan))
         device = torch.device("cpu") if memory.loads_on_host else placement.device
         tuned = build_model(plan.model, device, hardware.dtype, hardware.backend, seed)
+        tuned = replace(tuned, tokenizer=plan.data.vocabulary.recorded_name)
+        plan = _started_from(plan, tuned.record)
         tuned.model.recomputed_blocks = memory.recomputed_blocks
         stepper = Stepper(tuned, placement, plan.settings, seed)
         if plan.start.tensors:
@@ -83,6 +89,17 @@ def prepared(plan: RunPlan) -> Iterator["Loop"]:
         yield Loop(
             Saver(plan, tuned, stepper, ranks, plan.start.position), placement.device, reports
         )
+
+
+def _started_from(plan: RunPlan, record: AdapterRecord) -> RunPlan:
+    """A new model and PiSSA's starting point are known only once they are made or loaded."""
+    origin, initial = plan.start.origin, f"{record.base_fingerprint} {record.start_fingerprint}"
+    if plan.start.position.step and origin.initial != initial:
+        raise UserError(
+            f"The run's {INIT_FILE} or {START_FILE} is missing from {plan.folder.path}, or is "
+            "another run's. Put back the one that it started from."
+        )
+    return replace(plan, start=replace(plan.start, origin=replace(origin, initial=initial)))
 
 
 def _fitted(plan: RunPlan, origin: Origin) -> tuple[RunPlan, MemoryPlan]:

@@ -28,8 +28,9 @@ def set_up_folder(plan: RunPlan, tuned: Tuned) -> None:
         folder.remove([*plan.model.initial_files(folder.path), folder.path / PLOT])
         # It holds no tensors: the seed makes them again.
         write_state(folder, start)
+    # On resuming, this makes up for one that has gone missing.
+    tuned.save_initial(folder.path)
     if step == 0:
-        tuned.save_initial(folder.path)
         plan.data.save_vocabulary(folder.path, replaces_model=folder.path / INIT_FILE in replaced)
         logs = rewound(folder.path, plan.schedule.epoch(0), None)
     else:

@@ -7,7 +7,8 @@ from pathlib import Path
 from rwkv_peft.checkpoints.read import holds_model, read_tensors
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.methods.plan import INIT_FILE
-from rwkv_peft.training.folder import RunFolder
+from rwkv_peft.paths import user_path
+from rwkv_peft.training.folder import RunFolder, check_replaceable
 from rwkv_peft.training.resume import Origin
 
 logger = logging.getLogger(__name__)
@@ -51,6 +52,10 @@ def continue_stage(settings: TrainSettings, folder: RunFolder) -> TrainSettings:
         epochs.append(adapter[0])
         lora_load = str(adapter[1])
     epoch_begin = max(epochs) + 1 if epochs else settings.run.epoch_begin
+    # The folder's own files take the place of those that were named, which must survive that.
+    named = map(user_path, (settings.model.load_model, settings.method.lora_load))
+    inputs = [path for path in named if path.is_file()]
+    check_replaceable(folder.results(epoch_begin), inputs, overwrite=True)
     continued = _starting_from(settings, load_model, lora_load, epoch_begin)
     if continued != settings:
         start = lora_load if lora_load != settings.method.lora_load else load_model

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rwkv_peft.data.tokenizers import Characters
 from rwkv_peft.models.shape import ModelShape
+from rwkv_peft.training.folder import MERGED
 from rwkv_peft.training.memory import MemoryPlan
 from rwkv_peft.training.plan import RunPlan, trained_count
 from rwkv_peft.training.resume import Position
@@ -55,6 +56,11 @@ def cautions(plan: RunPlan) -> list[str]:
             f"--epoch_begin only numbers the epochs: this run does not start from {earlier[-1]}. "
             "To continue from it, give it to --lora_load (a whole model to --load_model)."
         )
+    merged = plan.folder.path / MERGED
+    stays = merged.exists() and (plan.resumed or earlier) and not plan.settings.run.merge
+    trains_on_it = plan.folder.name_of(plan.settings.model.load_model) == MERGED
+    if stays and not trains_on_it and plan.start.position.step < schedule.steps:
+        notes.append(f"{merged} stays as it is, without this training. --merge 1 renews it.")
     return [note for note in notes if note]
 
 
@@ -68,8 +74,9 @@ def closing_words(plan: RunPlan, position: Position, base: Path | None) -> str:
     words = ["--load_model", str(base or checkpoint)]
     if base:
         words += ["--adapter", str(checkpoint)]
-    if plan.settings.data.tokenizer not in (None, "chars"):
-        words += ["--tokenizer", str(plan.settings.data.tokenizer)]
+    name = plan.settings.data.tokenizer
+    if name not in (None, "chars") and not plan.data.vocabulary.unusual:
+        words += ["--tokenizer", str(name)]
     if plan.data.train.corpus.marks is not None:
         command = ["chat", *words]
     else:
