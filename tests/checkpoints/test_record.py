@@ -3,7 +3,8 @@ import json
 import pytest
 import torch
 
-from rwkv_peft.checkpoints.record import AdapterRecord, fingerprint
+from rwkv_peft.checkpoints.fingerprint import fingerprint
+from rwkv_peft.checkpoints.record import AdapterRecord
 from rwkv_peft.errors import UserError
 
 RECORD = AdapterRecord("lora", "基础.pth", "abc", "nf4", lora_r=4, lora_alpha=8.0)

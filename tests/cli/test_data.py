@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -72,3 +74,11 @@ def test_bad_data_writes_nothing(tmp_path, capsys):
     assert data("--data_file", path, "--output", tmp_path / "new/d") == 2
     assert "d.jsonl, line 2" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_preview_does_not_wait_for_torch(tmp_path):
+    (tmp_path / "d.jsonl").write_text('{"text": "a"}\n')
+    script = "import sys; from rwkv_peft.cli.main import main; "
+    script += "sys.exit(main() or 'torch' in sys.modules)"
+    command = [sys.executable, "-c", script, "data", "--data_file", tmp_path / "d.jsonl"]
+    subprocess.run(command, check=True)

@@ -11,9 +11,6 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from rwkv_peft.checkpoints.atomic import atomic_path
 from rwkv_peft.config.method import ADAPTER_METHODS, QUANT_CHOICES
 from rwkv_peft.errors import UserError
@@ -24,7 +21,6 @@ _METHODS = (*ADAPTER_METHODS, "meft", "state", "lisa", "full")
 _MAX_RECORD_BYTES = 2**20
 _TOKENIZERS = re.compile(r"world|bytes|tokenizer-[0-9a-f]+\.json")
 _STAMPED = re.compile(r"(run-[0-9a-f]{12})/")
-_RUNS, _RUN_LENGTH = 4, 8192
 
 
 @dataclass(frozen=True)
@@ -95,23 +91,6 @@ class AdapterRecord:
 
 def record_path(checkpoint: Path) -> Path:
     return checkpoint.with_suffix(".json")
-
-
-def fingerprint(tensors: Mapping[str, Tensor]) -> str:
-    """A hash of every name and shape, all of each small tensor and four stretches of a large one.
-
-    It reads a few percent of a model. The file's format, order and a wider dtype do not change it.
-    """
-    digest = hashlib.sha256()
-    for name in sorted(tensors):
-        tensor = tensors[name]
-        values = tensor.detach().reshape(-1)
-        if len(values) > _RUNS * _RUN_LENGTH:
-            step = (len(values) - _RUN_LENGTH) // (_RUNS - 1)
-            values = values.unfold(0, _RUN_LENGTH, step)[:_RUNS]
-        digest.update(f"{name}{list(tensor.shape)}".encode())
-        digest.update(values.to("cpu", torch.float32).contiguous().numpy().data)
-    return digest.hexdigest()[:32]
 
 
 def _stamp_of(checkpoint: Path) -> str | None:

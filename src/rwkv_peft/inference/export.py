@@ -11,9 +11,10 @@ from rwkv_peft.checkpoints.export.ai00 import as_ai00_lora, write_ai00
 from rwkv_peft.checkpoints.export.folder import write_folder
 from rwkv_peft.checkpoints.export.gguf import write_gguf
 from rwkv_peft.checkpoints.export.vocabulary import Vocabulary
+from rwkv_peft.checkpoints.fingerprint import fingerprint
 from rwkv_peft.checkpoints.huggingface import WEIGHTS_FILE
 from rwkv_peft.checkpoints.read import ModelFile, open_model
-from rwkv_peft.checkpoints.record import AdapterRecord, fingerprint, record_path
+from rwkv_peft.checkpoints.record import AdapterRecord, record_path
 from rwkv_peft.checkpoints.write import write_tensors
 from rwkv_peft.config.export import ExportSettings
 from rwkv_peft.config.inference import SourceSettings

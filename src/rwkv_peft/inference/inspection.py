@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from rwkv_peft.checkpoints.fingerprint import fingerprint
 from rwkv_peft.checkpoints.read import ModelFile, holds_model, locate, open_model, read_tensors
-from rwkv_peft.checkpoints.record import AdapterRecord, fingerprint
+from rwkv_peft.checkpoints.record import AdapterRecord
 from rwkv_peft.data.corpus import probes, release
 from rwkv_peft.data.token_files import binidx_paths, read_binidx
 from rwkv_peft.errors import UserError

@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from rwkv_peft.checkpoints.fingerprint import fingerprint
 from rwkv_peft.checkpoints.read import read_tensors
-from rwkv_peft.checkpoints.record import AdapterRecord, fingerprint, record_path
+from rwkv_peft.checkpoints.record import AdapterRecord, record_path
 from rwkv_peft.checkpoints.write import write_tensors
 from rwkv_peft.methods.adapters import Lora
 from rwkv_peft.methods.layout import check_quant, load_weights, overlay

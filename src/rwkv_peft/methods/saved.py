@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from rwkv_peft.checkpoints.fingerprint import fingerprint
 from rwkv_peft.checkpoints.read import ModelFile, read_tensors
-from rwkv_peft.checkpoints.record import AdapterRecord, fingerprint, record_path
+from rwkv_peft.checkpoints.record import AdapterRecord, record_path
 from rwkv_peft.config.method import AdapterSettings, canonical_quant
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.adapters import Adapter, Factors, Lora, Miss

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from rwkv_peft.checkpoints.record import fingerprint
+from rwkv_peft.checkpoints.fingerprint import fingerprint
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.data.dataset import TrainingData
 from rwkv_peft.methods.adapters import Lora
