@@ -37,7 +37,7 @@ def file_of(tmp_path):
         {"messages": [MESSAGES[0], MESSAGES[1] | {"tool_calls": [], "reasoning_content": ""}]},
         {"messages": json.dumps(MESSAGES)},
         {"prompt": json.dumps(MESSAGES[:1]), "completion": json.dumps(MESSAGES[1:])},
-        {"prompt": "Hi", "input": "Hi", "response": "Yes", "context": [1, 2], "history": "new"},
+        {"prompt": "Hi", "input": "Hi", "response": "Yes", "context": [1, 2], "history": "[new]"},
     ],
 )
 def test_every_shape_gives_the_same_tokens_and_mask(file_of, record, vocab_size):
@@ -68,13 +68,15 @@ def test_json_that_a_model_is_to_read_or_write_stays_text(file_of):
     table, dialogue = '[{"from": "Rome", "value": 3}]', json.dumps(MESSAGES)
     path = file_of({"prompt": table, "completion": dialogue}, {"text": dialogue})
     assert marked(path) == [f"User: {table}\n\nAssistant:< {dialogue}$>", f"<{dialogue}$>"]
+    path = file_of({"instruction": dialogue, "input": "<image>?", "output": "No", "images": []})
+    assert marked(path) == [f"User: {dialogue}\n<image>?\n\nAssistant:< No$>"]
 
 
 def test_sft_field_names_the_columns(file_of):
     path = file_of({"问": "Hi", "Reply": "Yes", "text": "other"})
     assert marked(path, sft_field=("问", "reply")) == ["User: Hi\n\nAssistant:< Yes$>"]
     assert marked(path, sft_field=("Reply",)) == ["<Yes$>"]
-    path = file_of({"dialog": MESSAGES}, {"dialog": json.dumps(MESSAGES)})
+    path = file_of({"dialog": MESSAGES}, {"dialog": json.dumps(MESSAGES).replace("user", "User")})
     assert marked(path, sft_field=("dialog",)) == ["User: Hi\n\nAssistant:< Yes$>"] * 2
 
 

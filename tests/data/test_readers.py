@@ -78,7 +78,7 @@ def test_conversations_in_tables(tmp_path):
 
 
 def test_a_table_may_mix_shapes(tmp_path):
-    path = saved(tmp_path, "d.csv", "messages,prompt,completion,text\n,A,B,\n,,,C\n")
+    path = saved(tmp_path, "d.csv", "messages,prompt,completion,text\n,A,B,\n ,,,C\n")
     assert marked(path) == ["User: A\n\nAssistant:< B$>", "<C$>"]
 
 
@@ -112,7 +112,7 @@ def test_one_column_between_tabs_may_hold_commas(tmp_path):
         ("d.jsonl", json.dumps({"messages": [CALL | {"content": None}]}), "line 1: .*tool call"),
         ("d.jsonl", json.dumps(chat("<image>?", "A") | {"image": "a.png"}), "line 1: .*an image"),
         ("d.csv", "messages\n[oops\n", "line 2: 'messages' is broken JSON"),
-        ("d.csv", f'prompt,completion\n"{chat("A")["messages"]}",B', "line 2: 'prompt' is broken"),
+        ("d.csv", f'prompt,completion\n"{[CALL]}","{[CALL]}"', "line 2: 'prompt' is broken"),
         ("d.csv", "q,a\n1,2\n", "line 1: no known field .*'q', 'a'"),
         ("d.csv", "id,body\n1,text\n2,more\n", "line 1: no known field .*'id', 'body'"),
         ("d.csv", "text,Text\n1,2\n", "line 1: two columns are called 'text'"),
@@ -180,10 +180,12 @@ def test_the_test_split_of_a_folder_is_not_trained_on(tmp_path):
 
 
 def test_other_names_of_splits(tmp_path):
-    for name in ("training", "testing", "evaluation", "train_sft-00000", "train_sft2k"):
+    for name in ("training", "testing", "evaluation", "train_sft-00000", "train_sft2k", "test_sft"):
         write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name}])
     assert marked(tmp_path) == ["<train_sft-00000$>", "<train_sft2k$>", "<training$>"]
     assert marked(tmp_path, sft_split="train_sft_00000") == ["<train_sft-00000$>"]
+    assert marked(tmp_path, sft_split="sft") == ["<train_sft-00000$>", "<train_sft2k$>"]
+    assert marked(tmp_path, sft_split="test_sft") == ["<test_sft$>"]
 
 
 def test_what_lies_around_the_data_is_listed_and_not_read(tmp_path, caplog):
@@ -195,7 +197,7 @@ def test_what_lies_around_the_data_is_listed_and_not_read(tmp_path, caplog):
     assert marked(folder) == ["<a$>"]
     assert "README_zh.md, link, out/metrics.jsonl, out/train_log.txt, ~$d.csv" in caplog.text
     (folder / "gone.jsonl").symlink_to(tmp_path / "nowhere")
-    with pytest.raises(UserError, match=r"gone\.jsonl does not exist"):
+    with pytest.raises(UserError, match=r"gone\.jsonl is a link to a file that does not"):
         marked(folder)
 
 

@@ -110,12 +110,12 @@ def test_a_refusal_writes_nothing(tmp_path, monkeypatch, capsys, version, method
     assert contents(tmp_path) == before
 
 
-def test_an_overwritten_folder_does_not_keep_the_earlier_characters(tmp_path):
+def test_another_models_characters_are_neither_taken_nor_deleted(tmp_path, capsys):
     (tmp_path / "vocab.json").write_text(json.dumps(dict(enumerate("abc"))))
     export(save_tiny(tmp_path / "a.pth", "7", vocab_size=3), tmp_path / "hf", "--format", "hf")
-    assert (tmp_path / "hf/vocab.json").exists()
-    export(save_tiny(tmp_path / "b.pth", "7"), tmp_path / "hf", "--format", "hf", "--overwrite")
-    assert not (tmp_path / "hf/vocab.json").exists()
+    before, other = contents(tmp_path / "hf"), save_tiny(tmp_path / "b.pth", "7")
+    export(other, tmp_path / "hf", "--format", "hf", "--overwrite", status=2)
+    assert "another model's" in capsys.readouterr().err and contents(tmp_path / "hf") == before
 
 
 def test_a_folder_is_not_exported_over_itself(tmp_path, capsys):

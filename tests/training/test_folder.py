@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from rwkv_peft.cli.main import main
+from tests.data_files import write_binidx
 from tests.exporting import byte_level_bpe
 from tests.runs import Job
 from tests.tiny import save_tiny
@@ -29,10 +30,11 @@ def test_a_merged_model_is_not_in_the_way_of_later_epochs(job, capsys):
     first = merged.read_bytes()
     assert job.train("--lora --epoch_begin 1 --lora_load", job.folder / "rwkv-0.pth") == 0
     assert "stays as it is" in capsys.readouterr().err and merged.read_bytes() == first
-    assert job.train("--lora --epoch_begin 2 --merge 1 --lora_load", job.folder / "rwkv-1.pth") == 0
-    assert merged.read_bytes() != first
-    assert job.train("--lora --epoch_begin 3 --merge 1 --load_model", merged) == 2
-    assert job.train("--lora --epoch_begin 3 --load_model", merged) == 0
+    assert job.train("--lora --epoch_begin 2 --merge 1") == 2
+    assert job.train("--lora --epoch_begin 2 --merge 1 --overwrite --load_model", merged) == 2
+    assert job.train("--lora --epoch_begin 2 --load_model", merged) == 0
+    assert job.train("--lora --epoch_begin 3 --merge 1 --overwrite") == 2
+    assert "rwkv-2.pth was made from" in capsys.readouterr().err and merged.read_bytes() == first
 
 
 def test_a_log_outlives_its_checkpoints(job, capsys):
@@ -56,17 +58,20 @@ def test_a_run_inside_its_data_folder_resumes(job, tmp_path):
     assert job.train("--lora") == job.train("--lora --resume --epoch_count 2") == 0
 
 
-@pytest.mark.parametrize("method", ["full", "lora"])
-def test_later_commands_take_the_tokenizer_that_the_run_had(job, tmp_path, capsys, method):
+@pytest.mark.parametrize(("method", "kind"), [("full", "bpe"), ("lora", "bpe"), ("lora", "chars")])
+def test_later_commands_take_the_tokenizer_that_the_run_had(job, tmp_path, capsys, method, kind):
     """The vocabulary's size would say `world`."""
 
-    def loss(*words):
+    def loss(*words, data=job.data):
         capsys.readouterr()
-        status = main(["eval", "--data_file", str(job.data), "--json", *map(str, words)])
+        status = main(["eval", "--data_file", str(data), "--json", *map(str, words)])
         return capsys.readouterr().err if status else json.loads(capsys.readouterr().out)["loss"]
 
     save_tiny(job.model, "7", vocab_size=65536)
-    byte_level_bpe(tmp_path / "own.json")
+    if kind == "bpe":
+        byte_level_bpe(tmp_path / "own.json")
+    else:
+        (tmp_path / "own.json").write_text(json.dumps({n: chr(n) for n in range(128)}))
     flags = f"--epoch_steps 1 --validation_data_file {job.data}" + " --lora" * (method == "lora")
     assert job.train(flags, "--tokenizer", tmp_path / "own.json") == 0
     (tmp_path / "own.json").unlink()
@@ -84,3 +89,5 @@ def test_later_commands_take_the_tokenizer_that_the_run_had(job, tmp_path, capsy
     (copy,) = job.folder.glob("tokenizer-*.json")
     copy.unlink()
     assert f"Put its run's {copy.name} beside it" in loss(*tuned)
+    tokens = write_binidx(tmp_path / "tokens", [list(range(100))])
+    assert loss(*tuned, data=tokens) > 0

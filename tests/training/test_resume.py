@@ -127,11 +127,21 @@ def test_losses_on_other_validation_data_do_not_choose_the_best(whole, tmp_path,
     job = Job(whole.model, whole.data, tmp_path / "out")
     (tmp_path / "easy.txt").write_text(REAL_TEXT[:200])
     (tmp_path / "hard.txt").write_text("¿ÐÞ" * 20, encoding="utf-8")
-    flags = "--epoch_steps 4 --resume --validation_data_file"
+    flags = "--epoch_steps 4 --keep_last 1 --resume --validation_data_file"
     assert job.train(flags, tmp_path / "easy.txt") == 0
     assert job.train(f"--epoch_count 2 {flags}", tmp_path / "hard.txt") == 0
     assert job.column("val_loss")[-1] > job.column("val_loss")[-2]
     assert f"best checkpoint is {job.folder}/rwkv-1.pth" in capsys.readouterr().err
+    assert job.checkpoints() == ["rwkv-0.pth", "rwkv-1.pth"]
+
+
+def test_a_damaged_first_state_leads_back_to_the_start(whole, tmp_path):
+    job = Job(whole.model, whole.data, tmp_path / "out")
+    assert job.train(f"{FLAGS} --my_exit 0") == 0
+    (job.folder / "rwkv-0.pth").unlink()
+    (job.folder / "resume/step-2.state").write_bytes(b"PK")
+    assert job.train(f"{FLAGS} --resume") == 0
+    assert_same_run(job, whole)
 
 
 def test_a_new_model_with_a_character_vocabulary_resumes(whole, tmp_path):

@@ -141,3 +141,9 @@ def test_a_stage_never_deletes_the_model_that_was_named(job, capsys):
     before, final = job.contents(), job.folder / "rwkv-final.pth"
     assert job.train(f"--load_model {final} --my_pile_stage 3 --overwrite") == 2
     assert "would also replace it" in capsys.readouterr().err and job.contents() == before
+
+
+def test_stage_one_may_start_a_folder_over(job):
+    for stage in ("1", "3", "1 --overwrite", "3"):
+        assert job.train(f"{NEW} --my_exit_tokens 64 --my_pile_stage {stage}") == 0
+    assert job.column("step") == [1, 2]

@@ -38,14 +38,13 @@ def run(args: argparse.Namespace) -> None:
     system = with_line_breaks(read_settings(args, ChatSettings).system)
 
     from rwkv_peft.checkpoints.read import open_model
-    from rwkv_peft.data.tokenizers import load_tokenizer, trained_with
+    from rwkv_peft.data.tokenizers import load_tokenizer
     from rwkv_peft.inference.chat import Conversation
     from rwkv_peft.inference.decoder import decoding
     from rwkv_peft.inference.loading import loaded, only_decoding
 
     base = open_model(source.load_model)
-    name = source.tokenizer or trained_with(adapter.adapter, base.path)
-    tokenizer = load_tokenizer(name, base.shape.vocab_size, base.path)
+    tokenizer = load_tokenizer(source.tokenizer, base.shape.vocab_size, base.path, adapter.adapter)
     tokenizer.encode(system)  # refuses it before the weights load
     with (
         loaded(base, adapter, hardware) as model,

@@ -5,7 +5,7 @@ import json
 import math
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from rwkv_peft.cli.model_flags import add_model_flags, read_model_flags
@@ -37,14 +37,12 @@ def run(args: argparse.Namespace) -> None:
 
     from rwkv_peft.checkpoints.read import open_model
     from rwkv_peft.data.dataset import open_evaluation
-    from rwkv_peft.data.tokenizers import trained_with
     from rwkv_peft.inference.evaluate import evaluate
     from rwkv_peft.inference.loading import loaded
     from rwkv_peft.inference.pieces import NOT_FINITE
 
     base = open_model(source.load_model)
-    data = replace(data, tokenizer=data.tokenizer or trained_with(adapter.adapter, base.path))
-    evaluation = open_evaluation(data, base.shape.vocab_size, base.path)
+    evaluation = open_evaluation(data, base.shape.vocab_size, base.path, adapter.adapter)
     with loaded(base, adapter, hardware) as model:
         scores = evaluate(model, _with_progress(evaluation))
     if not math.isfinite(scores.loss):

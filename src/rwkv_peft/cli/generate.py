@@ -26,13 +26,12 @@ def run(args: argparse.Namespace) -> None:
     prompt = _read(given.prompt_file) if given.prompt is None else with_line_breaks(given.prompt)
 
     from rwkv_peft.checkpoints.read import open_model
-    from rwkv_peft.data.tokenizers import load_tokenizer, trained_with
+    from rwkv_peft.data.tokenizers import load_tokenizer
     from rwkv_peft.inference.generate import generate
     from rwkv_peft.inference.loading import loaded, only_decoding
 
     base = open_model(source.load_model)
-    name = source.tokenizer or trained_with(adapter.adapter, base.path)
-    tokenizer = load_tokenizer(name, base.shape.vocab_size, base.path)
+    tokenizer = load_tokenizer(source.tokenizer, base.shape.vocab_size, base.path, adapter.adapter)
     tokenizer.encode(prompt)  # refuses a prompt before the weights load
     with (
         loaded(base, adapter, hardware) as model,

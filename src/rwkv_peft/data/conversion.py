@@ -5,7 +5,7 @@ from pathlib import Path
 from rwkv_peft.checkpoints.atomic import atomic_path
 from rwkv_peft.data.opening import Opened
 from rwkv_peft.data.token_files import binidx_paths, write_binidx
-from rwkv_peft.data.tokenizers import VOCABULARY_FILE, Characters
+from rwkv_peft.data.tokenizers import VOCABULARY_FILE, Characters, FileTokenizer
 from rwkv_peft.errors import UserError
 
 
@@ -29,10 +29,10 @@ def convert(opened: Opened, prefix: Path) -> list[Path]:
     if not isinstance(tokenizer, Characters):
         return [bin_path, idx_path]
     vocabulary_path = Path(f"{prefix}.{VOCABULARY_FILE}")
-    save_characters(tokenizer, vocabulary_path)
+    save_tokenizer(tokenizer, vocabulary_path)
     return [bin_path, idx_path, vocabulary_path]
 
 
-def save_characters(tokenizer: Characters, path: Path) -> None:
+def save_tokenizer(tokenizer: FileTokenizer, path: Path) -> None:
     with atomic_path(path) as partial:
-        partial.write_text(tokenizer.to_json(), encoding="utf-8")
+        partial.write_text(tokenizer.source, encoding="utf-8")

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rwkv_peft.checkpoints.atomic import atomic_path
 from rwkv_peft.config.data import DataSettings
 from rwkv_peft.data import order
 from rwkv_peft.data.buckets import aligned
-from rwkv_peft.data.conversion import save_characters
+from rwkv_peft.data.conversion import save_tokenizer
 from rwkv_peft.data.opening import Opened, describe, open_corpus, open_held_out, with_targets
 from rwkv_peft.data.rows import (
     Rows,
@@ -21,7 +20,7 @@ from rwkv_peft.data.rows import (
     split_evenly,
 )
 from rwkv_peft.data.samples import Evaluation, Samples
-from rwkv_peft.data.tokenizers import VOCABULARY_FILE, Characters, HuggingFace, Tokenizer
+from rwkv_peft.data.tokenizers import VOCABULARY_FILE, Characters, FileTokenizer, Tokenizer
 from rwkv_peft.data.vocabulary import Vocabulary
 from rwkv_peft.errors import UserError
 
@@ -51,11 +50,10 @@ class TrainingData:
 
         They must not find the characters of a model which this one replaces.
         """
-        if isinstance(own := self.vocabulary.unusual, HuggingFace):
-            with atomic_path(folder / own.copy_name) as partial:
-                partial.write_text(own.source, encoding="utf-8")
+        if isinstance(own := self.vocabulary.unusual, FileTokenizer):
+            save_tokenizer(own, folder / own.copy_name)
         if isinstance(self.vocabulary.in_use, Characters):
-            save_characters(self.vocabulary.in_use, folder / VOCABULARY_FILE)
+            save_tokenizer(self.vocabulary.in_use, folder / VOCABULARY_FILE)
         elif self.vocabulary.in_use and replaces_model:
             (folder / VOCABULARY_FILE).unlink(missing_ok=True)
 
@@ -71,9 +69,11 @@ class TrainingData:
         )
 
 
-def open_evaluation(settings: DataSettings, vocab_size: int, model_path: Path) -> Evaluation:
+def open_evaluation(
+    settings: DataSettings, vocab_size: int, model_path: Path, adapter: str = ""
+) -> Evaluation:
     """Every document of `--data_file` whole, for a model that exists."""
-    opened = open_corpus(settings, vocab_size, model_path)
+    opened = open_corpus(settings, vocab_size, model_path, adapter)
     return Evaluation(opened.corpus, with_targets(opened.corpus, opened.rows, settings))
 
 
@@ -83,10 +83,11 @@ def open_data(
     *,
     micro_bsz: int,
     model_path: Path | None = None,
+    adapter: str = "",
     long_context: bool = False,
     staged: bool = False,
 ) -> TrainingData:
-    opened = open_corpus(settings, vocab_size, model_path)
+    opened = open_corpus(settings, vocab_size, model_path, adapter)
     dataload = opened.dataload(staged)
     if dataload == "get":
         train, validation, layout = _in_windows(opened, micro_bsz, staged)

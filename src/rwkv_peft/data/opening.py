@@ -54,14 +54,18 @@ class Opened:
         return self.recipe.settings.dataload or ("pad" if in_rows else "get")
 
 
-def open_corpus(settings: DataSettings, vocab_size: int | None, model_path: Path | None) -> Opened:
+def open_corpus(
+    settings: DataSettings, vocab_size: int | None, model_path: Path | None, adapter: str = ""
+) -> Opened:
     """Without `model_path` the model is new, and `vocab_size` may be left to the data."""
     split = settings.split()
     with _readable():
         sources = find_sources(settings.data_file, settings.data_type, [split.name])
         held_out = _held_out_sources(settings, sources)
         _explain_idle_flags(settings, sources)
-        vocabulary = choose_vocabulary(settings, sources + held_out, vocab_size or None, model_path)
+        vocabulary = choose_vocabulary(
+            settings, sources + held_out, vocab_size or None, model_path, adapter
+        )
         recipe = Recipe(sources, settings, vocabulary.size, vocabulary.in_use)
         corpus = load_corpus(recipe)
     documents = split.select(corpus.documents)

@@ -38,10 +38,10 @@ _MATERIAL = ("input", "context")
 _PICTURES = ("image", "images")
 # A list of messages in a table's cell: as JSON, or as pandas writes it.
 _MESSAGES_AS_TEXT = re.compile(
-    rf"""(?=\[\s*\{{\s*["'](role|content|from)["'])"""
-    rf"""(?=.*?["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']).*\}}\s*\]\s*""",
-    re.DOTALL,
+    rf"""\s*\[\s*\{{(?=.*?["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']).*\}}\s*\]\s*""",
+    re.DOTALL | re.IGNORECASE,
 )
+_LISTS = ("messages", "conversations", "conversation")
 
 
 @lru_cache(maxsize=1024)
@@ -64,34 +64,34 @@ class RecordParser:
 
     def columns(self, names: Collection[str]) -> set[str]:
         """Those of `names` that can matter to a document."""
-        return set(names) & {"system", "history", *_MATERIAL, *_PICTURES}.union(*self._shapes)
+        return set(names) & {"system", "history", *_MATERIAL}.union(*self._shapes)
 
     def parse(self, record: object) -> Document:
         fields = _fields(record, "the record")
         shape = self.shape(fields)
         if shape is None:
             raise RecordError(self.describe_missing(fields))
-        if fields[shape[0]] == fields[shape[-1]] == "":
+        if _is_blank(fields[shape[0]]) and _is_blank(fields[shape[-1]]):
             # In a table of several shapes, a row leaves the others' cells empty.
-            shape = self.shape([name for name in fields if fields[name] != ""]) or shape
+            shape = self.shape([name for name in fields if not _is_blank(fields[name])]) or shape
         if self._named:
             fields = {name: fields[name] for name in shape}
         first = fields[shape[0]]
         if len(shape) == 2:
             turns = _exchange(fields, *shape)
-        elif (self._named or shape == ("text",)) and not self._is_conversation(first):
+        elif shape[0] not in _LISTS and not self._is_conversation(first):
             return Document(_text(first, shape[0]))
         else:
             turns = _conversation(fields, shape[0])
         if fields.get("system") and not (turns and turns[0].role == SYSTEM):
             turns.insert(0, Turn(SYSTEM, _text(fields["system"], "system")))
         document = render(turns)
-        if not fields.keys().isdisjoint(_PICTURES) and "<image>" in document.text:
+        if any(map(fields.get, _PICTURES)) and "<image>" in document.text:
             raise RecordError("it is about an image. Only text can be trained on: remove it.")
         return document
 
     def _is_conversation(self, value: object) -> bool:
-        return bool(self._named) and (isinstance(value, list) or _is_messages(value))
+        return bool(self._named) and (isinstance(value, list) or _spells_messages(value))
 
     def describe_missing(self, names: Collection[str]) -> str:
         found = f"it has {', '.join(repr(name[:40]) for name in list(names)[:10]) or 'no values'}"
@@ -128,13 +128,13 @@ def _conversation(fields: Mapping[str, Any], name: str) -> list[Turn]:
 
 def _exchange(fields: Mapping[str, Any], prompt: str, answer: str) -> list[Turn]:
     turns = _history(fields["history"]) if "history" in fields else []
-    in_messages = _is_messages(fields[prompt])
-    if in_messages:
+    # On one side alone, such text is what the model is to read or write.
+    both_spelt = _spells_messages(fields[prompt]) and _spells_messages(fields[answer])
+    if both_spelt or prompt in _LISTS or _is_messages(fields[prompt]):
         turns += _messages(fields[prompt], prompt, counts=False)
     else:
         turns.append(Turn(USER, _question(fields, prompt, answer)))
-    # After a plain prompt, JSON text is what the model is asked to write.
-    if _is_messages(fields[answer]) and (in_messages or isinstance(fields[answer], list)):
+    if both_spelt or _is_messages(fields[answer]):
         return turns + _messages(fields[answer], answer)
     return [*turns, Turn(ASSISTANT, _text(fields[answer], answer))]
 
@@ -164,7 +164,8 @@ def _listed(value: object, name: str) -> object:
 
 def _history(value: object) -> list[Turn]:
     """Alpaca's earlier exchanges. What is no list is an extra key."""
-    value = _listed(value, "history")
+    if isinstance(value, str) and re.match(r"\s*\[\s*[\[{(]", value):
+        value = _listed(value, "history")
     if not isinstance(value, list):
         return []
     if _is_messages(value):
@@ -179,9 +180,15 @@ def _history(value: object) -> list[Turn]:
 
 
 def _is_messages(value: object) -> bool:
-    if isinstance(value, str):
-        return bool(_MESSAGES_AS_TEXT.fullmatch(value))
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _spells_messages(value: object) -> bool:
+    return isinstance(value, str) and bool(_MESSAGES_AS_TEXT.fullmatch(value))
+
+
+def _is_blank(value: object) -> bool:
+    return isinstance(value, str) and (not value or value.isspace())
 
 
 def _messages(value: object, name: str, counts: bool = True) -> list[Turn]:

@@ -45,8 +45,8 @@ _BY_DATA_TYPE = {
 }
 # What comes with a repository or a download, and the lock files of Excel.
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|changelog|requirements)([._-][\w-]+)?\.(md|txt)"
-    r"|dataset_(infos?|dict)\.json|~\$.*",
+    r"(readme|licen[cs]e|dataset_(infos?|dict))\.\w+|~\$.*"
+    r"|(readme[._-][\w-]+|changelog|requirements)\.(md|txt)",
     re.IGNORECASE,
 )
 # A run's folder may lie within its data.
@@ -150,6 +150,8 @@ def _begins_like_json(path: Path) -> bool:
 def _missing(path: Path) -> str:
     if path.exists():
         return f"The data {path} is not an ordinary file. Save it to one first."
+    if path.is_symlink():
+        return f"The data {path} is a link to a file that does not exist. Mend or remove it."
     similar = (
         sorted(file for file in path.parent.iterdir() if file.name.startswith(path.stem))
         if path.parent.is_dir()
@@ -166,7 +168,7 @@ def _in_folder(folder: Path, data_type: str | None, splits: Sequence[str]) -> li
         if (file.is_file() or file.is_symlink())
         and not any(part.startswith(".") for part in file.relative_to(folder).parts)
     )
-    runs = {file.parent for file in files if file.name == "train_log.txt"}
+    runs = {file.parent for file in files if file.name in ("train_log.txt", "rwkv-init.pth")}
     known = [
         file
         for file in files
@@ -193,11 +195,7 @@ def _in_folder(folder: Path, data_type: str | None, splits: Sequence[str]) -> li
 def _of_split(folder: Path, files: list[Path], splits: Sequence[str]) -> list[Path]:
     """A folder is divided if a name in it has the word train: its test files must not train."""
 
-    def split_of(file: Path) -> str | None:
-        words = reversed(_words(file.relative_to(folder)).split())
-        return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)
-
-    found = {file: split_of(file) for file in files}
+    found = {file: _split_of(file.relative_to(folder)) for file in files}
     divided = "train" in found.values()
     for split in splits:
         wanted = _SPLIT_NAMES.get(split.lower())
@@ -206,7 +204,8 @@ def _of_split(folder: Path, files: list[Path], splits: Sequence[str]) -> list[Pa
         if wanted:
             chosen = [file for file in files if found[file] == wanted]
         else:
-            chosen = [file for file in files if _words(split) in _words(file.relative_to(folder))]
+            named = (file for file in files if _words(split) in _words(file.relative_to(folder)))
+            chosen = [file for file in named if found[file] in (_split_of(split) or "train", None)]
         if chosen:
             return chosen
     if not divided and len(splits) > 1:
@@ -215,6 +214,11 @@ def _of_split(folder: Path, files: list[Path], splits: Sequence[str]) -> list[Pa
         f"The folder {folder} has no file of the split {' or '.join(splits)}. "
         "Name the files to read."
     )
+
+
+def _split_of(name: str | Path) -> str | None:
+    words = reversed(_words(name).split())
+    return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)
 
 
 def _words(name: str | Path) -> str:

@@ -7,6 +7,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -37,7 +38,7 @@ class Tokenizer(ABC):
     @abstractmethod
     def _read_pieces(self) -> list[bytes]: ...
 
-    @property
+    @cached_property
     def identity(self) -> str:
         """Equal for tokenizers that encode alike."""
         return self.name
@@ -121,7 +122,22 @@ class World(Tokenizer):
         return pieces
 
 
-class Characters(Tokenizer):
+class FileTokenizer(Tokenizer):
+    """One that a JSON file defines."""
+
+    source: str
+
+    @cached_property
+    def identity(self) -> str:
+        return hashlib.sha256(self.source.encode()).hexdigest()
+
+    @property
+    def copy_name(self) -> str:
+        """Of the copy that a run keeps. Runs that share a folder cannot replace each other's."""
+        return f"tokenizer-{self.identity[:12]}.json"
+
+
+class Characters(FileTokenizer):
     """One token for each character of the data, for a model trained from scratch."""
 
     name = "chars"
@@ -131,13 +147,7 @@ class Characters(Tokenizer):
         self._ids = {character: token for token, character in enumerate(characters)}
         self.vocab_size = len(characters)
         self.end_token = self._ids.get("\0")
-
-    @property
-    def identity(self) -> str:
-        return _digest(self.to_json())
-
-    def to_json(self) -> str:
-        return json.dumps(dict(enumerate(self._characters)), ensure_ascii=False)
+        self.source = json.dumps(dict(enumerate(characters)), ensure_ascii=False)
 
     def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
         try:
@@ -152,7 +162,7 @@ class Characters(Tokenizer):
         return [character.encode() for character in self._characters]
 
 
-class HuggingFace(Tokenizer):
+class HuggingFace(FileTokenizer):
     """Any `tokenizer.json`."""
 
     multithreaded = True
@@ -168,19 +178,9 @@ class HuggingFace(Tokenizer):
         self._vocabulary: dict[str, int] = self._library.get_vocab()
         self._byte_level = '"ByteLevel"' in json.dumps(specification.get("decoder"))
         self._added = {token["content"] for token in specification.get("added_tokens", ())}
-        self._identity = _digest(source)
         self.name, self.source = name, source
         self.vocab_size = max(self._vocabulary.values()) + 1
         self.end_token = next((self._vocabulary[n] for n in _END_NAMES if n in self._vocabulary), 0)
-
-    @property
-    def identity(self) -> str:
-        return self._identity
-
-    @property
-    def copy_name(self) -> str:
-        """Of the copy that a run keeps. Runs that share a folder cannot replace each other's."""
-        return f"tokenizer-{self._identity[:12]}.json"
 
     def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
         return [each.ids for each in self._library.encode_batch(texts, add_special_tokens=False)]
@@ -211,16 +211,14 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(others)}
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def load_tokenizer(name: str | None, vocab_size: int | None, near: Path | None = None) -> Tokenizer:
+def load_tokenizer(
+    name: str | None, vocab_size: int | None, near: Path | None = None, adapter: str = ""
+) -> Tokenizer:
     """The tokenizer called `name`, or else the one for a model with `vocab_size` rows.
 
     `near` is the model's file or folder, where a `vocab.json` or `tokenizer.json` may lie.
     """
-    tokenizer = find_tokenizer(name, vocab_size, near)
+    tokenizer = find_tokenizer(name, vocab_size, near, adapter)
     if tokenizer is None:
         raise UserError(
             f"No known tokenizer has a vocabulary of {vocab_size}. Name the model's with "
@@ -230,10 +228,11 @@ def load_tokenizer(name: str | None, vocab_size: int | None, near: Path | None =
 
 
 def find_tokenizer(
-    name: str | None, vocab_size: int | None, near: Path | None = None
+    name: str | None, vocab_size: int | None, near: Path | None = None, adapter: str = ""
 ) -> Tokenizer | None:
     """Like `load_tokenizer`, but None if nothing says which tokenizer it is."""
-    if name in (None, "chars") and near and vocab_size and (own := own_tokenizer(near, vocab_size)):
+    unnamed = name in (None, "chars")
+    if unnamed and near and vocab_size and (own := own_tokenizer(near, vocab_size, adapter)):
         return own
     name = name or KNOWN_VOCAB_SIZES.get(vocab_size or WORLD_VOCAB_SIZE)
     if name is None:
@@ -247,31 +246,36 @@ def find_tokenizer(
     return tokenizer
 
 
-def trained_with(checkpoint: str | Path, base: Path) -> str | None:
-    """What to give --tokenizer for a checkpoint of ours, if its record names one."""
-    path = user_path(checkpoint)
-    record = AdapterRecord.find(path) if path.is_file() else None
-    name = record and record.tokenizer
-    if not name or not name.endswith(".json"):
-        return name or None
-    folder = base if base.is_dir() else base.parent
-    for file in (path.with_name(name), folder / name, folder / "tokenizer.json"):
-        if file.is_file() and getattr(_from_file(file), "copy_name", None) == name:
-            return str(file)
+def recorded_tokenizer(model: Path, adapter: str) -> tuple[Path, str] | None:
+    """The checkpoint of ours whose record names a tokenizer, and that name."""
+    for path in filter(Path.is_file, (user_path(adapter), model)):
+        if (record := AdapterRecord.find(path)) and record.tokenizer:
+            return path, record.tokenizer
+    return None
+
+
+def _as_recorded(checkpoint: Path, name: str, folder: Path) -> Tokenizer:
+    if not name.endswith(".json"):
+        return _by_name(name)
+    beside = (folder / each for each in (name, "tokenizer.json", VOCABULARY_FILE))
+    for file in (checkpoint.with_name(name), *beside):
+        with suppress(UserError):
+            if (tokenizer := _from_file(file)).copy_name == name:
+                return tokenizer
     raise UserError(
-        f"{path} was trained with a tokenizer of its own. Put its run's {name} beside it, or give "
-        "that tokenizer with --tokenizer."
+        f"{checkpoint} was trained with a tokenizer of its own. Put its run's {name} beside it, "
+        "or give that tokenizer with --tokenizer."
     )
 
 
-def own_tokenizer(model: Path, vocab_size: int) -> Tokenizer | None:
-    """The one that a model's record names, or else one in its folder.
+def own_tokenizer(model: Path, vocab_size: int, adapter: str) -> Tokenizer | None:
+    """The one that a record names, or else one in the model's folder.
 
     Other models may share the folder, so that one has to fit.
     """
-    if name := trained_with(model, model):
-        return _by_name(name)
     folder = model if model.is_dir() else model.parent
+    if recorded := recorded_tokenizer(model, adapter):
+        return _as_recorded(*recorded, folder)
     for file in (folder / VOCABULARY_FILE, folder / "tokenizer.json"):
         try:
             tokenizer = _from_file(file)
@@ -318,7 +322,7 @@ def _neox() -> Tokenizer:
     return HuggingFace("neox", file)
 
 
-def _from_file(path: Path) -> Tokenizer:
+def _from_file(path: Path) -> FileTokenizer:
     fix = "Give --tokenizer world, neox, bytes, chars, a tokenizer.json or a run's vocab.json."
     if not path.is_file():
         raise UserError(f"There is no tokenizer {path}. {fix}")

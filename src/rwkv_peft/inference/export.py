@@ -24,7 +24,6 @@ from rwkv_peft.data.tokenizers import (
     Characters,
     HuggingFace,
     load_tokenizer,
-    trained_with,
 )
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.adapters import Lora
@@ -137,9 +136,15 @@ def _huggingface(job: _Job) -> None:
     if folder.is_dir():
         for name in (WEIGHTS_FILE, "config.json"):
             check_output(folder / name, job.inputs)
+    vocabulary = _vocabulary(job)
+    if (folder / VOCABULARY_FILE).exists() and VOCABULARY_FILE not in vocabulary.own_files:
+        raise UserError(
+            f"{folder / VOCABULARY_FILE} is another model's, and would be taken for this one's "
+            "tokenizer. Move it away, or choose another --output."
+        )
     stored = job.weights.stored_dtype("head.weight")
     dtype = _dtype(job, {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(stored, "fp32"))
-    write_folder(folder, job.shape, job.weights, _vocabulary(job), DTYPES[dtype])
+    write_folder(folder, job.shape, job.weights, vocabulary, DTYPES[dtype])
     after = "" if job.base.shape.major == 4 else ", after `import fla`"
     logger.info("Wrote %s in %s. AutoModelForCausalLM loads it%s.", folder, dtype, after)
 
@@ -271,8 +276,8 @@ def _dtype(job: _Job, usual: str, *, fixed: bool = False) -> str:
 
 
 def _vocabulary(job: _Job) -> Vocabulary:
-    name = job.source.tokenizer or trained_with(job.adapter, job.base.path)
-    tokenizer = load_tokenizer(name, job.base.shape.vocab_size, job.base.path)
+    base = job.base
+    tokenizer = load_tokenizer(job.source.tokenizer, base.shape.vocab_size, base.path, job.adapter)
     source = tokenizer.source if isinstance(tokenizer, HuggingFace) else None
-    own_files = {VOCABULARY_FILE: tokenizer.to_json()} if isinstance(tokenizer, Characters) else {}
+    own_files = {VOCABULARY_FILE: tokenizer.source} if isinstance(tokenizer, Characters) else {}
     return Vocabulary(tokenizer.pieces, tokenizer.end_token, source, own_files)

@@ -148,16 +148,16 @@ class RunFolder:
 
 
 def earlier_work(
-    folder: RunFolder, first_epoch: int, initial: Sequence[Path], state_epoch: int
+    folder: RunFolder, first_epoch: int, written: Sequence[Path], state_epoch: int
 ) -> list[Path]:
-    """What a new run from `first_epoch` that writes the `initial` files would destroy.
+    """What a new run from `first_epoch` would destroy. It writes `written` beside its epochs.
 
     A resume state counts if it holds steps that the checkpoint being continued lacks.
     """
     states = folder.states()
     lost = folder.results(first_epoch)
     kept = [path for epoch, path in folder.checkpoints().items() if epoch < first_epoch]
-    continues, replaced = bool(kept), [path for path in initial if path.exists()]
+    continues, replaced = bool(kept), [path for path in written if path.exists()]
     for path, checkpoint in product(replaced, reversed(kept)):
         if _needs(checkpoint, path):
             raise UserError(
@@ -166,7 +166,6 @@ def earlier_work(
                 "--proj_dir."
             )
     if continues:
-        # It can be made again from the checkpoints that stay.
         lost = [path for path in lost if path.name != MERGED]
     elif not states and logs_epochs(folder.path, first_epoch):
         lost.append(folder.path / EPOCH_LOG)
@@ -175,16 +174,16 @@ def earlier_work(
     # A run that died before its first save, say out of memory, leaves nothing worth keeping.
     if lost or continues or list(states) != [0]:
         lost += replaced
-    return lost + foreign_logs(folder.path)
+    return list(dict.fromkeys(lost + foreign_logs(folder.path)))
 
 
-def _needs(checkpoint: Path, initial: Path) -> bool:
+def _needs(checkpoint: Path, file: Path) -> bool:
     record = AdapterRecord.find(checkpoint)
     if record is None:
         return True
-    if initial.name == START_FILE:
+    if file.name == START_FILE:
         return record.method == "pissa"
-    return record.base_model == initial.name
+    return record.base_model == file.name
 
 
 def check_replaceable(lost: Sequence[Path], inputs: Collection[Path], overwrite: bool) -> None:

@@ -11,6 +11,7 @@ from rwkv_peft.models.initialise import initial_tensors
 from rwkv_peft.terminal import printable
 from rwkv_peft.training.folder import check_replaceable
 from rwkv_peft.training.hardware import is_first_rank
+from rwkv_peft.training.metrics import EPOCH_LOG, METRICS, logs_epochs
 from rwkv_peft.training.plan import open_folder, open_training_data, with_seed
 from rwkv_peft.training.summary import model_line
 
@@ -33,6 +34,8 @@ def write_new_model(settings: TrainSettings) -> None:
         logger.info("%s exists already, so there is nothing to resume.", target)
         return
     lost = [*folder.results(), *folder.states().values(), *[target] * target.exists()]
+    if logs_epochs(folder.path, 0):
+        lost += [folder.path / EPOCH_LOG, folder.path / METRICS]
     check_replaceable(lost, (), run.overwrite)
     has_data = settings.data.data_file or settings.data.data_type == "dummy"
     data = open_training_data(settings, None) if has_data else None

@@ -11,7 +11,6 @@ from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.data.dataset import TrainingData, open_data
 from rwkv_peft.data.order import STAGED_EPOCH_SAMPLES
 from rwkv_peft.data.rows import Windows
-from rwkv_peft.data.tokenizers import trained_with
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.meft import check_mergeable
 from rwkv_peft.methods.plan import INIT_FILE, ModelPlan, plan_model
@@ -56,11 +55,10 @@ class RunPlan:
         if self.resumed:
             return []
         run = self.settings.run
-        initial = self.model.initial_files(self.folder.path)
-        lost = earlier_work(self.folder, run.epoch_begin, initial, newest_epoch(self.folder))
-        merged = self.folder.path / MERGED
-        if run.merge and not self.settings.method.trains_weights and merged.exists():
-            check_replaceable([merged], self.model.input_files, overwrite=True)
+        written = self.model.initial_files(self.folder.path)
+        if run.merge and not self.settings.method.trains_weights:
+            written.append(self.folder.path / MERGED)
+        lost = earlier_work(self.folder, run.epoch_begin, written, newest_epoch(self.folder))
         check_replaceable(lost, self.model.input_files, run.overwrite)
         return lost
 
@@ -132,7 +130,7 @@ def _state_to_resume(run: RunSettings, folder: RunFolder) -> SavedState | None:
         return None
     saved, results = latest_state(folder), folder.results()
     # A run that died before its first save, say out of memory, may start again with other flags.
-    if saved and (saved.position.step or results):
+    if saved and (results or list(folder.states()) != [0]):
         return saved
     if results:
         raise UserError(
@@ -180,14 +178,12 @@ def _open_inputs(
 
 def open_training_data(settings: TrainSettings, model: ModelPlan | None) -> TrainingData:
     """Without `model`, the data decides the vocabulary of a new one."""
-    data = settings.data
-    if model and model.base and model.loaded and not data.tokenizer:
-        data = replace(data, tokenizer=trained_with(settings.method.lora_load, model.base.path))
     return open_data(
-        data,
+        settings.data,
         settings.model.vocab_size if model is None else model.shape.vocab_size,
         micro_bsz=settings.run.micro_bsz,
         model_path=model.base.path if model and model.base else None,
+        adapter=settings.method.lora_load,
         long_context=settings.hardware.long_context,
         staged=settings.run.my_pile_stage > 0,
     )

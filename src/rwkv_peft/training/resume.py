@@ -57,10 +57,12 @@ class Position:
     epoch_loss_steps: int = 0
     checkpoints: dict[str, float | None] = field(default_factory=dict)
     validated_on: str = ""  # the fingerprint of the data that gave those losses
+    earlier_best: list[str] = field(default_factory=list)  # on other data
 
     def validate_on(self, fingerprint: str) -> None:
         """Losses on other data cannot rank the checkpoints to come."""
         if fingerprint != self.validated_on:
+            self.earlier_best += filter(None, [self.best])
             self.checkpoints, self.validated_on = dict.fromkeys(self.checkpoints), fingerprint
 
     @property

@@ -77,5 +77,5 @@ class Saver:
         keep = self.plan.settings.run.keep_last
         if keep is not None and self.ranks.rank == 0:
             older = list(self.position.checkpoints)[:-keep]
-            folder = self.plan.folder
-            folder.remove([folder.path / name for name in older if name != self.position.best])
+            folder, spared = self.plan.folder, [self.position.best, *self.position.earlier_best]
+            folder.remove([folder.path / name for name in older if name not in spared])

@@ -41,9 +41,6 @@ def write_folder(
     finally:
         if not any(folder.iterdir()):
             folder.rmdir()
-    if (folder / "config.json").exists():
-        # An earlier export's characters would be taken for this model's.
-        (folder / "vocab.json").unlink(missing_ok=True)
     for name, text in texts.items():
         with atomic_path(folder / name) as partial:
             partial.write_text(text + "\n", encoding="utf-8")
