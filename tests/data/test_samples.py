@@ -14,6 +14,7 @@ from rwkv_peft.ops.targets import IGNORED
 from tests.data_files import (
     chat,
     counted,
+    documents,
     marked,
     rows_of,
     settings_for,
@@ -266,3 +267,15 @@ def test_the_fingerprint_follows_contents_not_paths(tmp_path, texts):
 def test_settings_that_cannot_work(flags):
     with pytest.raises(UserError, match=f"--{next(iter(flags))}"):
         DataSettings(**flags)
+
+
+@pytest.mark.parametrize(("vocab_size", "end"), [(256, [0]), (300, [])])
+def test_a_shared_last_token_is_an_end_only_in_an_unknown_vocabulary(tmp_path, vocab_size, end):
+    prefix = write_binidx(tmp_path / "d", [[97, 46], [98, 46]])
+    assert documents(prefix, vocab_size, dataload="pad") == [[97, 46, *end], [98, 46, *end]]
+
+
+def test_windows_report_documents_without_an_answer(tmp_path, caplog):
+    prefix = write_binidx(tmp_path / "d", [[*b"Assistant: a", 0], [*b"Answer: b", 0]])
+    training(prefix, ctx_len=4, loss_mask="qa")
+    assert "1 of 2 documents teach nothing" in caplog.text

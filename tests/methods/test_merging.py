@@ -189,11 +189,14 @@ def test_the_output_replaces_only_an_earlier_merge(tmp_path, base, output, refus
     (tmp_path / "chats.jsonl").write_text('{"text": "Keep me."}')
     shutil.copy(path, tmp_path / "adapter.pth")
     save_tiny(tmp_path / "deeper.pth", "6", n_layer=3)
-    for name in ("chats.jsonl", "adapter.pth", "deeper.pth"):
+    save_tiny(tmp_path / "unrelated.pth", "6", seed=1)
+    for name in ("chats.jsonl", "adapter.pth", "deeper.pth", "unrelated.pth"):
         before = (tmp_path / name).read_bytes()
         refused(merge(base, path, tmp_path / name), "not an earlier merge")
         assert (tmp_path / name).read_bytes() == before
     refused(merge(base, path, tmp_path / "tuned.gguf"), "rwkv-peft export")
+    torch.save({name: tensor.bfloat16() for name, tensor in read(base).items()}, output)
+    path, _ = saved_run(tmp_path / "run", base, peft="lora", emb=True)
     assert [merge(base, path, output) for _ in range(2)] == [0, 0]
 
 

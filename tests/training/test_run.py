@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from datetime import datetime
 from statistics import fmean
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,11 +16,14 @@ import torch
 
 from rwkv_peft.cli.main import main, subcommand_parser
 from rwkv_peft.cli.train import settings_from
+from rwkv_peft.errors import UserError
 from rwkv_peft.training import step
 from rwkv_peft.training.folder import RunFolder
 from rwkv_peft.training.plan import plan_run
+from rwkv_peft.training.plot import Curves
 from rwkv_peft.training.run import prepared
 from tests.runs import REAL_TEXT, Job, assert_same_run
+from tests.tiny import save_tiny
 
 SHORT = "--lora --epoch_steps 2"
 
@@ -398,3 +402,27 @@ def test_epoch_begin_alone_says_that_it_continues_no_checkpoint(tmp_path, capsys
     assert "only numbers" not in capsys.readouterr().err
     assert job.train(f"{flags} --epoch_begin 2") == 0
     assert "only numbers" in capsys.readouterr().err
+
+
+def test_steps_in_which_nothing_counts_stay_out_of_the_curves(job, capsys):
+    job.data.write_text("User: " + "why " * 40 + "\n\nAssistant: No.\n\nUser: " + "so " * 20)
+    flags = "--lora --loss_mask qa --micro_bsz 1 --lr_init 0"
+    assert job.train(flags) == 0
+    real = [row["loss"] for row in job.rows() if row["counted_tokens"]]
+    assert 0 < len(real) == len(job.rows()) - len(job.rows("skipped")) < len(job.rows())
+    assert Curves.read(job.folder / "metrics.jsonl").training[:, 1].tolist() == real
+    assert f"loss {sum(real) / len(real):.3f}  " in capsys.readouterr().err
+    assert job.at("held").train(f"{flags} --val_split 0.1") == 2
+    assert "which --val_split holds out" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="plans for a card that is not there")
+def test_a_dry_run_without_a_card_makes_the_checks_that_need_none(job, capsys, monkeypatch):
+    flags = "--lora --dry_run --accelerator gpu"
+    save_tiny(job.model, "7", head_size=8)
+    assert job.train(flags) == 0 and "torch operators" in capsys.readouterr().out
+    assert job.train(f"{flags} --op triton") == 2 and "head size is 8" in capsys.readouterr().err
+    monkeypatch.setattr(
+        "rwkv_peft.training.hardware.check_host_memory", Mock(side_effect=UserError)
+    )
+    assert job.train(f"{flags} --train_type infctx") == 2

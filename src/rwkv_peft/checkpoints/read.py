@@ -118,14 +118,16 @@ def _load_safetensors(path: Path) -> dict[str, Tensor]:
 def load_pickle(path: Path) -> Any:
     """What `torch.save` wrote, if it is only tensors and plain values. Mapped where possible."""
     with path.open("rb") as file:
-        start = file.read(len(_ZIP_START))
-    if start == b"GGUF":
+        start = file.read(9)
+    if start.startswith(b"GGUF"):
         raise UserError(f"{path} is GGUF, which only llama.cpp reads. Use the model's .pth file.")
     if not start.startswith((_ZIP_START, _PICKLE_START)):
+        if start.endswith(b"\0\0{"):
+            raise UserError(f"{path} holds safetensors. End its name in .safetensors.")
         raise _damaged(path)
     try:
         with warnings.catch_warnings(action="ignore"), _utf8_name(path) as name:
-            mappable = start == _ZIP_START and _is_uncompressed(path)
+            mappable = start.startswith(_ZIP_START) and _is_uncompressed(path)
             return torch.load(name, map_location="cpu", mmap=mappable, weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(

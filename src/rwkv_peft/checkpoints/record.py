@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 _METHODS = (*ADAPTER_METHODS, "meft", "state", "lisa", "full")
 _MAX_RECORD_BYTES = 2**20
 _TOKENIZERS = re.compile(r"world|bytes|tokenizer-[0-9a-f]+\.json")
-_STAMPED = re.compile(r"(run-[0-9a-f]{12})/")
+_STAMP = re.compile(r"run-[0-9a-f]{12}")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,9 @@ class AdapterRecord:
         for field in fields(cls):
             if field.name not in values or not _is_valid(field.name, values):
                 raise _not_a_record(path, f"its {field.name} is missing or wrong")
-        if _stamp_of(checkpoint) not in (None, values.get("stamp")):
+        # An adapter that its user has edited and saved again has no stamp.
+        root = archive_root(checkpoint)
+        if _STAMP.fullmatch(root) and root != values.get("stamp"):
             raise UserError(
                 f"{path} does not describe {checkpoint}: it is from a run with other settings. "
                 "Put the record that was saved with the adapter beside it."
@@ -93,12 +95,11 @@ def record_path(checkpoint: Path) -> Path:
     return checkpoint.with_suffix(".json")
 
 
-def _stamp_of(checkpoint: Path) -> str | None:
-    """None for a file that another program wrote, such as an adapter that its user has edited."""
+def archive_root(checkpoint: Path) -> str:
+    """The name of the folder inside a .pth; empty for any other file."""
     with suppress(OSError, zipfile.BadZipFile, IndexError), zipfile.ZipFile(checkpoint) as archive:
-        if stamped := _STAMPED.match(archive.namelist()[0]):
-            return stamped[1]
-    return None
+        return archive.namelist()[0].partition("/")[0]
+    return ""
 
 
 def _read_json(path: Path) -> dict[str, Any]:

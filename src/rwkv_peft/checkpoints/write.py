@@ -28,7 +28,7 @@ _STORAGE_TYPES = {
     torch.int32: torch.IntStorage,
     torch.int64: torch.LongStorage,
 }
-_ROOT = "archive"
+ROOT = "archive"
 _ALIGNMENT = 64
 _LOCAL_HEADER_BYTES = 30
 _ZIP64_FIELD_BYTES = 20
@@ -37,7 +37,7 @@ _PIECE_BYTES = 2**20
 
 
 def write_tensors(
-    path: Path, tensors: Iterable[tuple[str, Tensor]], *, durable: bool = True, root: str = _ROOT
+    path: Path, tensors: Iterable[tuple[str, Tensor]], *, durable: bool = True, root: str = ROOT
 ) -> None:
     """Write a .safetensors file if `path` ends so, else a .pth. Holds two tensors at a time.
 
@@ -50,7 +50,7 @@ def write_tensors(
             write_pth(partial, tensors, root)
 
 
-def write_pth(path: Path, tensors: Iterable[tuple[str, Tensor]], root: str = _ROOT) -> None:
+def write_pth(path: Path, tensors: Iterable[tuple[str, Tensor]], root: str = ROOT) -> None:
     """The archive that `torch.save` makes of a dict, but without needing the dict. Not atomic.
 
     A thread writes each tensor while the next is being made.

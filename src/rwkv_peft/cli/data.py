@@ -30,13 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rwkv_peft.data.opening import describe, open_corpus, with_targets
+    from rwkv_peft.data.opening import LEFT_OUT, describe, open_corpus, with_targets
     from rwkv_peft.data.preview import preview
 
     command, settings = read_settings(args, DataCommandSettings), read_settings(args, DataSettings)
     prefix = _output_prefix(command)
     opened = open_corpus(settings, *_model(command, settings))
-    documents = with_targets(opened.corpus, opened.rows, settings, report=prefix is None)
+    fate = LEFT_OUT if prefix is None else None  # binidx keeps them all
+    documents = with_targets(opened.corpus, opened.rows, settings, fate)
     print(printable(describe(opened)))
     if command.preview or prefix is None:
         colour = bool(os.environ.get("FORCE_COLOR")) or sys.stdout.isatty()

@@ -106,6 +106,11 @@ def _exit_status(action: Callable[[], None]) -> int:
             # The reader, such as `head`, has had enough. Python would flush stdout again at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
+        except PermissionError as error:
+            log.error(
+                "%s: %s. Check its permissions and its folder's.", error.filename, error.strerror
+            )
+            return 2
         except OSError as error:
             if error.errno is None:
                 raise

@@ -11,14 +11,17 @@ class RunSettings:
     """Length, learning rate, saving and reports"""
 
     proj_dir: str = setting("out", "The folder for checkpoints, logs and the resume state.")
-    micro_bsz: int = setting(4, "Samples per device in one forward pass.", minimum=1)
+    micro_bsz: int = setting(4, "Samples per device in one forward pass.", minimum=1, maximum=10**6)
     accumulate_grad_batches: int = setting(1, "Micro-batches per optimizer step.", minimum=1)
     epoch_steps: int | None = setting(
         None, "Micro-batches per device in an epoch. Default: one pass over the data.", minimum=1
     )
     epoch_count: int = setting(1, "The run ends after this many epochs.", minimum=1)
     epoch_begin: int = setting(
-        0, "The number of the first epoch; the data continues from there too.", minimum=0
+        0,
+        "The number of the first epoch; the data continues from there too.",
+        minimum=0,
+        maximum=10**9,
     )
     epoch_save: int = setting(
         1,
@@ -26,8 +29,10 @@ class RunSettings:
         "0 writes only the last.",
         minimum=0,
     )
-    lr_init: float = setting(1e-4, "The learning rate at the end of warm-up.", minimum=0)
-    lr_final: float = setting(1e-5, "The learning rate of the last step.", minimum=0)
+    lr_init: float = setting(
+        1e-4, "The learning rate at the end of warm-up.", minimum=0, maximum=1e30
+    )
+    lr_final: float = setting(1e-5, "The learning rate of the last step.", minimum=0, maximum=1e30)
     warmup_steps: int = setting(
         -1,
         "Optimizer steps over which the rate climbs from a fifth of its value. "

@@ -15,6 +15,7 @@ from rwkv_peft.data.opening import Opened, describe, open_corpus, open_held_out,
 from rwkv_peft.data.rows import (
     Rows,
     Windows,
+    counted_targets,
     document_rows,
     split_documents,
     split_evenly,
@@ -95,6 +96,8 @@ def open_data(
         train, validation, layout = _in_rows(opened, micro_bsz, long_context)
     if settings.magic_prime and not train.magic_prime:
         logger.info("--magic_prime has no effect: it orders the windows of --my_pile_stage.")
+    if train.magic_prime and not settings.data_shuffle:
+        logger.info("--data_shuffle has no effect: a stage has its own order.")
     if settings.truncate_documents and dataload == "get":
         logger.info("--truncate_documents has no effect on windows. Add --dataload pad.")
     if opened.held_out:
@@ -119,10 +122,17 @@ def _in_windows(
 ) -> tuple[Samples, Evaluation | None, str]:
     corpus, settings, rows = opened.corpus, opened.recipe.settings, opened.rows
     start, stop, validation = opened.stream.start, opened.stream.stop, None
+    if corpus.is_masked:
+        with_targets(corpus, rows, settings, fate="teach nothing")
     if settings.val_split:
         tail = _tail(rows, settings)
+        if not counted_targets(corpus, tail).any():
+            raise UserError(
+                f"No token counts in the end of {corpus.name}, which --val_split holds out. Raise "
+                "it, or give --validation_data_file."
+            )
         stop = int(tail.starts[0])
-        validation = Evaluation(corpus, with_targets(corpus, tail, settings, report=False))
+        validation = Evaluation(corpus, with_targets(corpus, tail, settings, fate=None))
     tokens, ctx_len = stop - start, settings.ctx_len
     if tokens <= ctx_len:
         raise UserError(

@@ -20,7 +20,7 @@ from rwkv_peft.data.encoding import Chunk, encode
 from rwkv_peft.data.markers import Markers, find_answers
 from rwkv_peft.data.sources import TOKENS, Format, Source
 from rwkv_peft.data.text_files import Progress
-from rwkv_peft.data.tokenizers import Tokenizer
+from rwkv_peft.data.tokenizers import KNOWN_VOCAB_SIZES, Tokenizer
 from rwkv_peft.data.workers import parallel_map
 from rwkv_peft.errors import UserError
 
@@ -84,7 +84,7 @@ def _digest(source: Source) -> str:
 
 def load_corpus(recipe: Recipe) -> Corpus:
     mapped = {s: _map_tokens(s, recipe) for s in recipe.sources if s.format in TOKENS}
-    unclosed = [s for s in mapped if _needs_closing(s, mapped[s], recipe.settings)]
+    unclosed = [s for s in mapped if _needs_closing(s, mapped[s], recipe)]
     for source in unclosed:
         logger.info("The documents of %s lack their closing token 0, so it is added.", source.path)
     if len(recipe.sources) == len(mapped) == 1 and not unclosed and not recipe.markers:
@@ -108,14 +108,16 @@ def _map_tokens(source: Source, recipe: Recipe) -> Corpus:
     return corpus
 
 
-def _needs_closing(source: Source, corpus: Corpus, settings: DataSettings) -> bool:
+def _needs_closing(source: Source, corpus: Corpus, recipe: Recipe) -> bool:
     """In rows of their own, documents without an end would teach a model never to stop."""
-    if source.format is not Format.BINIDX or settings.dataload not in ("pad", "only"):
+    if source.format is not Format.BINIDX or recipe.settings.dataload not in ("pad", "only"):
         return False
     ends = corpus.starts[1:1001]
     last = corpus.tokens[ends[ends > 0] - 1]
-    # One token that ends every document is another tokenizer's end token.
-    return bool(last.all()) and (len(last) == 1 or len(np.unique(last)) > 1)
+    tokenizer = recipe.tokenizer
+    ends_in_zero = tokenizer.end_token == 0 if tokenizer else recipe.vocab_size in KNOWN_VOCAB_SIZES
+    # In another vocabulary, one token that ends every document is its end token.
+    return bool(last.all()) and (ends_in_zero or len(last) == 1 or len(np.unique(last)) > 1)
 
 
 def _cached(recipe: Recipe, mapped: dict[Source, Corpus], unclosed: list[Source]) -> Corpus:

@@ -24,6 +24,8 @@ from rwkv_peft.paths import user_path
 
 logger = logging.getLogger(__name__)
 
+LEFT_OUT = "are left out"
+
 
 @dataclass(frozen=True)
 class Opened:
@@ -93,20 +95,22 @@ def describe(opened: Opened) -> str:
     return text
 
 
-def with_targets(corpus: Corpus, rows: Rows, settings: DataSettings, report: bool = True) -> Rows:
-    """The rows in which something counts."""
+def with_targets(
+    corpus: Corpus, rows: Rows, settings: DataSettings, fate: str | None = LEFT_OUT
+) -> Rows:
+    """The rows in which something counts. A warning gives the others' `fate`."""
     counted = counted_targets(corpus, rows)
     if not counted.any():
         raise UserError(f"No token in {corpus.name} counts in the loss. {_why(corpus, settings)}")
     empty = np.flatnonzero(counted == 0)
-    if len(empty) and report:
+    if len(empty) and fate:
         numbers = np.searchsorted(corpus.starts, rows.starts[empty[:5]], side="right")
         logger.warning(
-            "%s: %d of %d documents are left out, because they are empty or have no answer "
-            "(number %s%s).",
+            "%s: %d of %d documents %s, because they are empty or have no answer (number %s%s).",
             corpus.name,
             len(empty),
             len(rows),
+            fate,
             ", ".join(map(str, numbers)),
             ", ..." * (len(empty) > 5),
         )

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rwkv_peft.checkpoints.read import open_model
-from rwkv_peft.checkpoints.record import AdapterRecord, record_path
-from rwkv_peft.checkpoints.write import write_tensors
+from rwkv_peft.checkpoints.read import ModelFile, open_model
+from rwkv_peft.checkpoints.record import AdapterRecord, archive_root, record_path
+from rwkv_peft.checkpoints.write import ROOT, write_tensors
 from rwkv_peft.config.export import FORMAT_BY_SUFFIX
 from rwkv_peft.config.method import AdapterSettings, MergeSettings
 from rwkv_peft.errors import UserError
@@ -23,7 +23,6 @@ from rwkv_peft.methods.meft import check_mergeable, widened
 from rwkv_peft.methods.parts import holds_states, linear_of, part_of
 from rwkv_peft.methods.pissa import residual
 from rwkv_peft.methods.saved import NAMES, SavedAdapter, open_adapter
-from rwkv_peft.models.shape import ModelShape
 from rwkv_peft.ops.device import DTYPES
 from rwkv_peft.ops.quantized import WeightFormat, row_slices
 from rwkv_peft.paths import user_path
@@ -32,6 +31,8 @@ _log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 _RUN_FILES = re.compile(r"(rwkv-([0-9]+|init|final|last-good)|init_(lora|pissa))\.pth")
+
+_MERGED_ROOT = "rwkv-peft-merge"
 
 TOLERATED_LOSS = 0.1
 # Rounding is judged on every 64th row of a large tensor.
@@ -150,7 +151,12 @@ class MergedWeights(Mapping[str, Tensor]):
 
 
 def write_merged(
-    path: Path, weights: MergedWeights, dtype: torch.dtype | None = None, *, durable: bool = True
+    path: Path,
+    weights: MergedWeights,
+    dtype: torch.dtype | None = None,
+    *,
+    durable: bool = True,
+    root: str = ROOT,
 ) -> str | None:
     """Write in `dtype`, or else as the base is stored, widened if that would lose the update.
 
@@ -161,7 +167,7 @@ def write_merged(
         dtypes = {name: dtype or _widened(weights.stored_dtype(name), at_least) for name in weights}
         tensors = ((name, weights.cast(name, dtypes[name])) for name in weights)
         with _sparing_a_core():
-            write_tensors(path, tensors, durable=durable)
+            write_tensors(path, tensors, durable=durable, root=root)
 
     lost = weights.rounding_loss(dtype)
     if dtype is not None:
@@ -198,12 +204,13 @@ def merge(settings: MergeSettings, adapter: AdapterSettings, *, only: str | None
     source = user_path(adapter.adapter)
     start = saved.start.path if saved.start else None
     check_output(output, [base.path, source, record_path(source), start])
-    _check_merge_output(output, base.shape)
+    _check_merge_output(output, base)
     note = write_merged(
         output,
         MergedWeights(base.tensors, saved, device),
         DTYPES.get(settings.dtype),
         durable=False,
+        root=_MERGED_ROOT,
     )
     into = "the base" if saved.quant == "none" else f"the base as {saved.quant} gives it"
     _log.info("Wrote %s: %s merged into %s.", output, NAMES[saved.method], into)
@@ -278,7 +285,7 @@ def check_output(output: Path, inputs: list[Path | None]) -> None:
         )
 
 
-def _check_merge_output(output: Path, base: ModelShape) -> None:
+def _check_merge_output(output: Path, base: ModelFile) -> None:
     """The original's commands have no --overwrite, so a merge may replace an earlier one."""
     if output.suffix.lower() in FORMAT_BY_SUFFIX:
         raise UserError(
@@ -288,12 +295,20 @@ def _check_merge_output(output: Path, base: ModelShape) -> None:
     if not output.is_file() or not output.stat().st_size:
         return
     with suppress(UserError):
-        found = open_model(output).shape
-        # MEFT widens the channel mix, and a merge may add states.
-        alike = replace(found, dim_ffn=base.dim_ffn, has_time_state=base.has_time_state) == base
-        if alike and not AdapterRecord.describes(output):
+        if _is_merge_of(open_model(output), base) and not AdapterRecord.describes(output):
             return
     raise UserError(
         f"{output} exists, and is not an earlier merge of this model. Choose another name, or "
         "delete that file."
     )
+
+
+def _is_merge_of(found: ModelFile, base: ModelFile) -> bool:
+    """Another program's merge is known by the embedding or head that it still shares."""
+    shape = base.shape
+    # MEFT widens the channel mix, and a merge may add states.
+    if replace(found.shape, dim_ffn=shape.dim_ffn, has_time_state=shape.has_time_state) != shape:
+        return False
+    rows = ((found.tensors[n][:8], base.tensors[n][:8]) for n in ("emb.weight", "head.weight"))
+    shares = any(torch.allclose(a.float(), b.float(), 2**-7, 1e-7) for a, b in rows)
+    return shares or archive_root(found.path) == _MERGED_ROOT

@@ -164,6 +164,8 @@ def _plan(
     layout = replace(_layout(shape, settings, loaded, start, untrained), dropout=dropout)
     if loaded and (resting := _parts(set(loaded.tensors) - layout.trained)):
         _log.info("Not trained now, but kept from --lora_load: %s tensors.", ", ".join(resting))
+    if settings.peft in defaults.ADAPTER_METHODS and not layout.adapted:
+        _log.warning("Rank, alpha and dropout have no effect: the parts hold neither att nor ffn.")
     lisa = None
     if settings.peft == "lisa":
         lisa = Lisa(shape.n_layer, settings.lisa_r, settings.lisa_k)

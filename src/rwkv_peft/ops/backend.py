@@ -64,6 +64,21 @@ def choose_backend(
     return "torch"
 
 
+def imagine_backend(requested: str, version: int, head_size: int) -> Backend:
+    """For planning without a card: that of a recent one, with no CUDA toolkit."""
+    obstacle = _head_size_obstacle(version, head_size)
+    if obstacle and requested == "triton":
+        raise UserError(f"--op triton cannot run: {obstacle}. --op auto picks one that can.")
+    backend: Backend = (
+        "torch" if obstacle or requested == "torch" or not find_spec("triton") else "triton"
+    )
+    if requested == "cuda":
+        _log.info(
+            "--op cuda cannot be checked without a card, so this plan is for --op %s.", backend
+        )
+    return backend
+
+
 def fuses(backend: Backend) -> bool:
     """Whether the work around the recurrence runs on Triton kernels."""
     return backend == "triton" or (backend == "cuda" and _triton_starts())
@@ -79,10 +94,14 @@ def _triton_obstacle(job: _Job) -> str | None:
         return "Triton needs an NVIDIA GPU, and this run is on the CPU"
     if job.dtype not in _KERNEL_DTYPES:
         return f"the kernels do not compute in {job.dtype}"
-    sizes = TRITON_HEAD_SIZES.get(job.version)
-    if sizes and job.head_size not in sizes:
-        return f"the model's head size is {job.head_size}, and the kernels cover {sizes}"
-    return _machine_obstacle(job.device)
+    return _head_size_obstacle(job.version, job.head_size) or _machine_obstacle(job.device)
+
+
+def _head_size_obstacle(version: int, head_size: int) -> str | None:
+    sizes = TRITON_HEAD_SIZES.get(version)
+    if sizes and head_size not in sizes:
+        return f"the model's head size is {head_size}, and the kernels cover {sizes}"
+    return None
 
 
 def _machine_obstacle(device: torch.device) -> str | None:

@@ -11,7 +11,7 @@ from rwkv_peft.config.hardware import HardwareSettings
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.errors import UserError
 from rwkv_peft.models.shape import ModelShape
-from rwkv_peft.ops.backend import Backend, choose_backend
+from rwkv_peft.ops.backend import Backend, choose_backend, imagine_backend
 from rwkv_peft.ops.device import DTYPES, choose_device_type, choose_precision
 from rwkv_peft.training.long_context import check_host_memory
 
@@ -68,7 +68,7 @@ def choose_hardware(settings: TrainSettings, shape: ModelShape) -> Hardware:
         _check_gpu_count(devices)
     precision = choose_precision(flags.precision, device_type)
     if imagined:
-        backend: Backend = "triton" if flags.op != "torch" and find_spec("triton") else "torch"
+        backend = imagine_backend(flags.op, shape.major, shape.head_size)
     else:
         device = torch.device(device_type)
         backend = choose_backend(flags.op, device, DTYPES[precision], shape.major, shape.head_size)
@@ -80,7 +80,9 @@ def choose_hardware(settings: TrainSettings, shape: ModelShape) -> Hardware:
         _check_deepspeed(hardware, settings)
     if flags.gpu_memory is not None and device_type == "cpu":
         _log.info("--gpu_memory has no effect on the CPU.")
-    if flags.long_context and not settings.run.dry_run:
+    if precision == "tf32" and device_type == "cpu":
+        _log.info("--precision tf32 is plain fp32 on the CPU.")
+    if flags.long_context:
         check_host_memory(shape, settings, devices)
     return hardware
 

@@ -132,7 +132,7 @@ class Loop:
             "tokens_per_s": round(tokens / seconds, 1),
             "seconds": round(seconds, 6),
         }
-        return row | {"skipped": True} if outcome.skipped else row
+        return row | {"skipped": True} if outcome.skipped or not counted else row
 
     def _settle(self, queued: _Queued, state_due: bool) -> None:
         """Let the card finish, then validate and save whatever is due after this step."""

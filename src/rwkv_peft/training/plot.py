@@ -33,6 +33,8 @@ class Curves:
     def read(cls, metrics: Path) -> "Curves":
         points: dict[str, list[tuple[int, float]]] = {"loss": [], "val_loss": []}
         for row in read_metrics(metrics):
+            if row.get("skipped"):
+                row.pop("loss", None)
             for name, curve in points.items():
                 if isinstance(row.get(name), int | float):
                     curve.append((row["step"], row[name]))

@@ -54,13 +54,13 @@ class Progress:
         self._bar.close()
 
     def _figures(self) -> str:
-        losses = [row["loss"] for row in self._recent if math.isfinite(row["loss"])]
+        losses = [row["loss"] for row in self._recent if "skipped" not in row]
         # Medians, because the first step of each shape also compiles and captures it.
         speed = median(row["tokens_per_s"] for row in self._recent)
         left = median(row["seconds"] for row in self._recent) * (self._total - self._done)
         figures = (
             f"epoch {self._recent[-1]['epoch']}",
-            f"loss {fmean(losses) if losses else math.nan:.3f}",
+            f"loss {fmean(losses):.3f}" if losses else "",
             self._validation,
             f"{tqdm.format_sizeof(speed)} tokens/s",
             # A first step says little about the others.

@@ -39,7 +39,7 @@ def train(settings: TrainSettings) -> None:
     plan = plan_run(settings)
     if settings.run.dry_run:
         plan, memory = _fitted(plan, plan.start.origin)
-        print(printable("\n".join([summary(plan, memory), *cautions(plan)])))
+        print(printable("\n".join([summary(plan, memory), *cautions(plan, memory)])))
         logger.info("Everything checks out. Leave --dry_run out to train.")
         return
     with prepared(plan) as loop:
@@ -73,7 +73,7 @@ def prepared(plan: RunPlan) -> Iterator["Loop"]:
         reports = None
         if ranks.rank == 0:
             logger.info("%s", summary(plan, memory))
-            for caution in cautions(plan):
+            for caution in cautions(plan, memory):
                 logger.warning("%s", caution)
             reports = stack.enter_context(Reports(plan))
         device = torch.device("cpu") if memory.loads_on_host else placement.device

@@ -109,10 +109,13 @@ class Schedule:
 
     def checkpoint_count(self, first_step: int) -> int:
         """How many checkpoints the steps from `first_step` on will write."""
-        first_end = first_step - first_step % self.epoch_length + self.epoch_length - 1
-        ends = range(first_end, self.steps, self.epoch_length)
-        final = first_step < self.steps and self.saves_final(self.steps - 1)
-        return sum(map(self.saves_epoch, ends)) + final
+        if first_step >= self.steps:
+            return 0
+        last, every = self.steps - 1, self.run.epoch_save
+        # The epochs that end before the last step.
+        first, stop = first_step // self.epoch_length, last // self.epoch_length
+        regular = _ceil(stop, every) - _ceil(first, every) if every else 0
+        return regular + self.saves_epoch(last) + self.saves_final(last)
 
     def validates(self, step: int) -> bool:
         """Whether validation follows this step. It precedes every checkpoint, to rank them."""

@@ -38,10 +38,12 @@ def summary(plan: RunPlan, memory: MemoryPlan) -> str:
     return "\n".join(f"{title:<10}{text}" for title, text in rows.items() if text)
 
 
-def cautions(plan: RunPlan) -> list[str]:
+def cautions(plan: RunPlan, memory: MemoryPlan) -> list[str]:
     schedule = plan.schedule
     # Whoever asks for a token count gets the share of the data in the summary, and needs no advice.
     notes = [plan.data.coverage(schedule.samples)] if schedule.goal_samples is None else []
+    if memory.available is not None and memory.total > memory.available:
+        notes.append(f"The run may not fit the card. {memory.advice(memory.available)}")
     if schedule.steps == 0:
         notes.append("The earlier epochs have covered --my_exit_tokens, so nothing is trained.")
     if schedule.warmup_steps >= schedule.decay_steps > 0:

@@ -37,6 +37,8 @@ class Trackers:
 
     def log(self, row: Row) -> None:
         numbers = {name: value for name, value in row.items() if name not in ("step", "sample")}
+        if row.get("counted_tokens") == 0:
+            del numbers["loss"]
         for logger in self._loggers:
             logger.log_metrics(numbers, step=row["step"])
         if "sample" in row:
