@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pickle
 import random
@@ -138,10 +139,20 @@ WAYS_TO_SAVE = {
 }
 
 
+def torch_reads_safely(path):
+    with contextlib.suppress(pickle.UnpicklingError):
+        return bool(torch.load(path, weights_only=True))
+    return False
+
+
 @pytest.mark.parametrize("name", WAYS_TO_SAVE)
 def test_a_model_reads_the_same_however_it_was_saved(tmp_path, name):
     tensors = random_tensors(tiny_shape("6"))
     WAYS_TO_SAVE[name](tensors, tmp_path / name)
+    if name == "old.pth" and not torch_reads_safely(tmp_path / name):
+        with pytest.raises(UserError, match=r"format of torch before 1\.6"):
+            open_model(tmp_path / name)
+        return
     model = open_model(tmp_path / name)
     assert model.shape == tiny_shape("6")
     assert_same(model.tensors, tensors)

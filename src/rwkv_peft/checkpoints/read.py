@@ -130,6 +130,11 @@ def load_pickle(path: Path) -> Any:
             mappable = start.startswith(_ZIP_START) and _is_uncompressed(path)
             return torch.load(name, map_location="cpu", mmap=mappable, weights_only=True)
     except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):
+            raise UserError(
+                f"{path} is damaged, or in the format of torch before 1.6, which this torch cannot "
+                "read safely. Load and save it again with torch 2.14 or earlier."
+            ) from error
         raise UserError(
             f"{path} is damaged, or holds Python objects that could run code, so it was not "
             "loaded. Use a file that holds only tensors."
