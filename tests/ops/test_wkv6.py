@@ -110,7 +110,8 @@ def test_kernels_tune_one_state_shared_by_all_rows(device):
 def test_kernels_save_little_besides_their_inputs(device):
     inputs = draw((1, 64, 1, 32), device=device) | {"state": None}
     inputs["r"].requires_grad_()
-    saved = operator("triton", **inputs)["y"].grad_fn.saved_tensors
+    y = operator("triton", **inputs)["y"]  # torch 2.11 frees what was saved along with it
+    saved = y.grad_fn.saved_tensors
     own = {x.data_ptr() for x in inputs.values() if x is not None}
     extra = sum(x.nbytes for x in saved if x is not None and x.data_ptr() not in own)
     assert extra <= inputs["r"].nbytes

@@ -155,7 +155,8 @@ def test_kernels_save_two_tensors_of_input_size(long_chunks, device):
     inputs = draw((1, 64, 1, 64), dtype=dtype, device=device)
     inputs["r"].requires_grad_()
     given_ = {x.data_ptr() for x in inputs.values() if x is not None}
-    saved = [x for x in operator("triton", **inputs)["y"].grad_fn.saved_tensors if x is not None]
+    y = operator("triton", **inputs)["y"]  # torch 2.11 frees what was saved along with it
+    saved = [x for x in y.grad_fn.saved_tensors if x is not None]
     assert sum(x.nbytes for x in saved if x.data_ptr() not in given_) == 2 * inputs["r"].nbytes
 
 

@@ -132,8 +132,8 @@ def load_pickle(path: Path) -> Any:
     except pickle.UnpicklingError as error:
         if "not in the zipfile format" in str(error):
             raise UserError(
-                f"{path} is damaged, or in the format of torch before 1.6, which this torch cannot "
-                "read safely. Load and save it again with torch 2.14 or earlier."
+                f"{path} is damaged, or in the format of torch before 1.6, which could run code "
+                "under this torch. Load it with weights_only=True in torch 2.14, and save it again."
             ) from error
         raise UserError(
             f"{path} is damaged, or holds Python objects that could run code, so it was not "
