@@ -7,12 +7,14 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rwkv_peft.checkpoints.fingerprint import fingerprint
 from rwkv_peft.checkpoints.hub import download
 from rwkv_peft.checkpoints.huggingface import read_folder
 from rwkv_peft.errors import UserError
@@ -34,6 +36,10 @@ class ModelFile:
     path: Path
     shape: ModelShape
     tensors: Mapping[str, Tensor]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.tensors)
 
 
 def open_model(spec: str | Path) -> ModelFile:

@@ -78,13 +78,8 @@ class AdapterRecord:
         return cls(**{field.name: values[field.name] for field in fields(cls)})
 
     @classmethod
-    def describes(cls, checkpoint: Path) -> bool:
-        """Whether its record, rather than some other JSON or nothing, lies beside `checkpoint`."""
-        return cls.find(checkpoint) is not None
-
-    @classmethod
     def find(cls, checkpoint: Path) -> "AdapterRecord | None":
-        """Like `read`, for a file that can do without."""
+        """Like `read`, but None too if what lies beside `checkpoint` is not its record."""
         try:
             return cls.read(checkpoint)
         except UserError:

@@ -73,7 +73,7 @@ class Option:
 
     def _convert_word(self, word: str) -> Any:
         if self.is_path and word.startswith("~/"):
-            # No shell expands it in a file, or after the = of a flag.
+            # No shell expands it in a file, or after the = of a flag. A Path would drop its last /.
             return str(Path.home()) + word[1:]
         choices, minimum, maximum = self.flag.choices, self.flag.minimum, self.flag.maximum
         kind = int if self.flag.point_matters and word.isdecimal() else self.kind

@@ -126,13 +126,14 @@ def _in_windows(
         with_targets(corpus, rows, settings, fate="teach nothing")
     if settings.val_split:
         tail = _tail(rows, settings)
-        if not counted_targets(corpus, tail).any():
+        scored = np.flatnonzero(counted_targets(corpus, tail))
+        if not len(scored):
             raise UserError(
                 f"No token counts in the end of {corpus.name}, which --val_split holds out. Raise "
                 "it, or give --validation_data_file."
             )
         stop = int(tail.starts[0])
-        validation = Evaluation(corpus, with_targets(corpus, tail, settings, fate=None))
+        validation = Evaluation(corpus, tail[scored])
     tokens, ctx_len = stop - start, settings.ctx_len
     if tokens <= ctx_len:
         raise UserError(

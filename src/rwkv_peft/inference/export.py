@@ -11,7 +11,6 @@ from rwkv_peft.checkpoints.export.ai00 import as_ai00_lora, write_ai00
 from rwkv_peft.checkpoints.export.folder import write_folder
 from rwkv_peft.checkpoints.export.gguf import write_gguf
 from rwkv_peft.checkpoints.export.vocabulary import Vocabulary
-from rwkv_peft.checkpoints.fingerprint import fingerprint
 from rwkv_peft.checkpoints.huggingface import WEIGHTS_FILE
 from rwkv_peft.checkpoints.read import ModelFile, open_model
 from rwkv_peft.checkpoints.record import AdapterRecord, record_path
@@ -19,12 +18,7 @@ from rwkv_peft.checkpoints.write import write_tensors
 from rwkv_peft.config.export import ExportSettings
 from rwkv_peft.config.inference import SourceSettings
 from rwkv_peft.config.method import AdapterSettings
-from rwkv_peft.data.tokenizers import (
-    VOCABULARY_FILE,
-    Characters,
-    HuggingFace,
-    load_tokenizer,
-)
+from rwkv_peft.data.tokenizers import VOCABULARY_FILE, Characters, HuggingFace, load_tokenizer
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.adapters import Lora
 from rwkv_peft.methods.merging import TOLERATED_LOSS, MergedWeights, check_output
@@ -193,7 +187,7 @@ def _lora(job: _Job) -> None:
     job.claim(record_path(path))
     base = job.base
     record = job.saved.record or AdapterRecord(
-        "lora", str(base.path), fingerprint(base.tensors), state_tune=bool(job.states)
+        "lora", str(base.path), base.fingerprint, state_tune=bool(job.states)
     )
     record = replace(
         record, method="lora", start_fingerprint=None, lora_r=lora.rank, lora_alpha=lora.alpha

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from rwkv_peft.checkpoints.fingerprint import fingerprint
 from rwkv_peft.checkpoints.read import ModelFile, holds_model, locate, open_model, read_tensors
 from rwkv_peft.checkpoints.record import AdapterRecord
 from rwkv_peft.data.corpus import probes, release
@@ -90,7 +89,7 @@ def _model(model: ModelFile) -> Facts:
         **({"n_head": shape.n_head} if shape.n_head else {}),
         "tuned_state": shape.has_time_state,
         **_storage(model.tensors),
-        "fingerprint": fingerprint(model.tensors),
+        "fingerprint": model.fingerprint,
     }
 
 

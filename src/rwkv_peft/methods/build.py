@@ -14,7 +14,6 @@ from rwkv_peft.checkpoints.fingerprint import fingerprint
 from rwkv_peft.checkpoints.read import read_tensors
 from rwkv_peft.checkpoints.record import AdapterRecord, record_path
 from rwkv_peft.checkpoints.write import write_tensors
-from rwkv_peft.methods.adapters import Lora
 from rwkv_peft.methods.layout import check_quant, load_weights, overlay
 from rwkv_peft.methods.meft import initial_tables
 from rwkv_peft.methods.merging import MergedWeights, write_merged
@@ -117,15 +116,14 @@ class Tuned:
     @cached_property
     def record(self) -> AdapterRecord:
         plan, adapter, meft = self.plan, self.plan.layout.adapter, self.plan.layout.meft
-        alpha = adapter.alpha if isinstance(adapter, Lora) else None
         return AdapterRecord(
             method=plan.method,
             base_model=self.base_path(Path()).name,
-            base_fingerprint=fingerprint(self.base),
+            base_fingerprint=plan.base.fingerprint if plan.base else fingerprint(self.base),
             quant=plan.layout.quant,
             state_tune=plan.settings.state_tune,
             lora_r=adapter.rank if adapter else None,
-            lora_alpha=alpha if plan.method == "lora" else None,
+            lora_alpha=plan.lora_alpha,
             start_fingerprint=fingerprint(self.start.tensors) if self.start else None,
             meft_topk=meft.topk if meft else None,
             meft_experts=meft.experts if meft else None,

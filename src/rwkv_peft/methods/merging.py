@@ -295,7 +295,7 @@ def _check_merge_output(output: Path, base: ModelFile) -> None:
     if not output.is_file() or not output.stat().st_size:
         return
     with suppress(UserError):
-        if _is_merge_of(open_model(output), base) and not AdapterRecord.describes(output):
+        if _is_merge_of(open_model(output), base) and not AdapterRecord.find(output):
             return
     raise UserError(
         f"{output} exists, and is not an earlier merge of this model. Choose another name, or "

@@ -90,6 +90,12 @@ class ModelPlan:
         return files
 
     @property
+    def lora_alpha(self) -> float | None:
+        """None for every other method: PiSSA's scale is not a setting."""
+        adapter = self.layout.adapter
+        return adapter.alpha if self.method == "lora" and isinstance(adapter, Lora) else None
+
+    @property
     def trained_parts(self) -> list[str]:
         """However the flags spelt them."""
         adapters = (name for name in self.layout.trained if part_of(name) == "adapter")

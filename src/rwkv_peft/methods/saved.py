@@ -274,7 +274,7 @@ def _some(names: list[str]) -> str:
 def _check_record(path: Path, record: AdapterRecord, rank: int, base: ModelFile) -> None:
     if rank and record.lora_r != rank:
         raise _other_record(path, f"says rank {record.lora_r}, not {rank}")
-    if record.base_fingerprint != fingerprint(base.tensors):
+    if record.base_fingerprint != base.fingerprint:
         raise UserError(
             f"{path} was trained on another base model ({record.base_model}): the weights of "
             f"{base.path} differ from it. Give that model, unmerged and as it was."

@@ -7,7 +7,6 @@ from typing import Any
 from rwkv_peft.checkpoints.fingerprint import fingerprint
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.data.dataset import TrainingData
-from rwkv_peft.methods.adapters import Lora
 from rwkv_peft.methods.plan import ModelPlan
 from rwkv_peft.training.hardware import Hardware
 from rwkv_peft.training.schedule import Schedule
@@ -44,15 +43,14 @@ def course_of(
         if name not in _FREE | _RESOLVED
     }
     # A new model has no file until the run has begun. Its seed and sizes define it.
-    base = fingerprint(model.base.tensors) if model.base and not settings.model.from_scratch else ""
+    base = model.base.fingerprint if model.base and not settings.model.from_scratch else ""
     loaded = fingerprint(model.loaded.tensors) if model.loaded else ""
     batch = "--micro_bsz x --accumulate_grad_batches x --devices x --num_nodes"
     epoch = "--epoch_steps x --micro_bsz x --devices x --num_nodes"
     adapter = model.layout.adapter
-    alpha = adapter.alpha if isinstance(adapter, Lora) else None
     return flags | {
         "--lora_r": adapter and adapter.rank,
-        "--lora_alpha": alpha if model.method == "lora" else None,
+        "--lora_alpha": model.lora_alpha,
         "what trains (--lora_parts, --train_parts, --emb)": model.trained_parts,
         "--quant": model.layout.quant,
         "--lr_schedule": schedule.curve,
