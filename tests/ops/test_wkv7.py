@@ -75,9 +75,12 @@ def kernels():
     return pytest.importorskip("rwkv_peft.ops.kernels.wkv7")
 
 
-@pytest.fixture(params=["chunks side by side", "whole documents"])
+@pytest.fixture(params=["chunks side by side", "whole documents", "chunks, then documents"])
 def either_schedule(request, kernels, monkeypatch):
-    monkeypatch.setattr(kernels, "_splits_documents", lambda *_: "chunks" in request.param)
+    def splits(r, bounds, chunk, backward):
+        return "documents" not in request.param if backward else "chunks" in request.param
+
+    monkeypatch.setattr(kernels, "_splits_documents", splits)
 
 
 @pytest.fixture
@@ -150,14 +153,14 @@ def test_kernels_run_without_gradients(either_schedule, device):
     assert all(relative_rms(actual[name], expected[name]) < 1e-5 for name in expected)
 
 
-def test_kernels_save_two_tensors_of_input_size(long_chunks, device):
+def test_kernels_save_three_tensors_of_input_size(long_chunks, device):
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     inputs = draw((1, 64, 1, 64), dtype=dtype, device=device)
     inputs["r"].requires_grad_()
     given_ = {x.data_ptr() for x in inputs.values() if x is not None}
     y = operator("triton", **inputs)["y"]  # torch 2.11 frees what was saved along with it
     saved = [x for x in y.grad_fn.saved_tensors if x is not None]
-    assert sum(x.nbytes for x in saved if x.data_ptr() not in given_) == 2 * inputs["r"].nbytes
+    assert sum(x.nbytes for x in saved if x.data_ptr() not in given_) == 3 * inputs["r"].nbytes
 
 
 def on_the_card(shape, decays=MIXED, **options):

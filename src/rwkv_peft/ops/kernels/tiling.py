@@ -59,3 +59,7 @@ def whole_row(width: int) -> dict[str, int]:
 def is_hopper(device: torch.device) -> bool:
     """Hopper multiplies tiles straight from shared memory, which leaves room for larger ones."""
     return device.type != "cpu" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def multiprocessors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)

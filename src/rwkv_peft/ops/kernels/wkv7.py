@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from rwkv_peft.ops.documents import document_count
 from rwkv_peft.ops.kernels.chunks import slot_count
-from rwkv_peft.ops.kernels.tiling import is_hopper
+from rwkv_peft.ops.kernels.tiling import is_hopper, multiprocessors
 from rwkv_peft.ops.kernels.wkv7_keys import wkv7_key_gradient_kernel
 from rwkv_peft.ops.kernels.wkv7_scan import wkv7_scan_kernel, wkv7_transition_kernel
 from rwkv_peft.ops.kernels.wkv7_values import wkv7_output_kernel, wkv7_value_gradient_kernel
@@ -25,6 +25,7 @@ class _Sizes(NamedTuple):
     KEYS: tl.constexpr  # channels per program of the key gradient kernel
     SPLIT: tl.constexpr  # see _splits_documents
     STAGES: tl.constexpr  # chunks that the scan has in flight
+    WALK_STAGES: tl.constexpr  # the same for the value gradient kernel
 
 
 class _Ends(NamedTuple):
@@ -35,7 +36,7 @@ class _Ends(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    """What backward needs beside the inputs. With heads of 64, each is as large as one input."""
+    """What backward needs beside the inputs and u. With heads of 64, each is as large as r."""
 
     states: Tensor  # [slots, H, value, key] before each chunk
     inverses: Tensor  # [slots, H, chunk, chunk]
@@ -48,7 +49,7 @@ class _Maps(NamedTuple):
 
 
 class _Relay(NamedTuple):
-    """The incoming gradients, and what the value gradient kernel hands to the key one."""
+    """The incoming gradients, u, and what the value gradient kernel hands to the key one."""
 
     dy: Tensor
     d_bonus: Tensor
@@ -56,7 +57,6 @@ class _Relay(NamedTuple):
     u: Tensor  # [B, T, H, value]
     du: Tensor
     shrink: Tensor  # [B, T, H]: 1 / |k * k_k|
-    radial: Tensor  # [B, T, H]: kk . d_kk
 
 
 class _ParameterShares(NamedTuple):
@@ -89,63 +89,81 @@ def _can_carry_state(r: Tensor) -> bool:
     return r.shape[-1] <= 64 or (r.dtype != torch.float32 and is_hopper(r.device))
 
 
-def _splits_documents(r: Tensor, bounds: Tensor | None, chunk: int) -> bool:
-    """Whether chunks run side by side: more work, which pays unless the heads fill the card."""
+def _splits_documents(r: Tensor, bounds: Tensor | None, chunk: int, backward: bool) -> bool:
+    """Whether chunks run side by side: more work, which pays unless the heads fill the card.
+
+    The walk back has no inverse to find, so fewer heads are enough for it.
+    """
     rows, length, heads, _ = r.shape
     if length <= chunk:
         return False
     if bounds is not None or not r.is_cuda:
         return True
-    return rows * heads < 1.5 * torch.cuda.get_device_properties(r.device).multi_processor_count
+    return rows * heads < (0.9 if backward else 1.5) * multiprocessors(r.device)
 
 
 class _Launcher:
-    """The grids, buffers and launches for one set of inputs."""
+    """The grids, buffers and launches for one set of inputs, in one direction."""
 
-    def __init__(self, tensors: Sequence[Tensor], bounds: Tensor | None) -> None:
+    def __init__(self, tensors: Sequence[Tensor], bounds: Tensor | None, backward: bool) -> None:
         self.inputs, self.p = Wkv7Inputs(*tensors[:5]), Wkv7Parameters(*tensors[5:])
         r, self.bounds = self.inputs.r, bounds
         _, self.length, self.heads, self.size = r.shape
         # fp16 lacks the range for decayed operands.
         self.operand = torch.float32 if r.dtype == torch.float32 else torch.bfloat16
         self.chunk = _chunk_length(self.operand, self.size)
-        self.split = _splits_documents(r, bounds, self.chunk) or not _can_carry_state(r)
+        self.split = _splits_documents(r, bounds, self.chunk, backward) or not _can_carry_state(r)
         self.documents = document_count(r, bounds)
         self.slots = slot_count(r, bounds, self.chunk)
         self.grid = ((self.slots if self.split else self.documents) * self.heads,)
         self.warps = 8 if self.size > 64 else 4
         self.keys = 64 if self.size > 64 else min(self.size, 32)
         stages = 3 if self.size**2 * self.operand.itemsize <= 8192 else 1
+        # Only Hopper has the shared memory to load a chunk ahead.
+        ahead = not self.split and self.chunk == 64 and is_hopper(r.device)
         self.sizes = _Sizes(
-            *map(tl.constexpr, (self.size, self.chunk, self.keys, self.split, stages))
+            *map(tl.constexpr, (self.size, self.chunk, self.keys, self.split, stages, 1 + ahead))
         )
         self.layout = (bounds, self.documents, self.length, self.heads, self.sizes)
 
     def forward(
-        self, state: Tensor | None, save: bool
+        self, state: Tensor | None, u: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor, _Saved | None]:
+        """Given `u` to fill, it keeps what backward needs."""
         y, bonus, last = torch.empty_like(self.inputs.r), self._per_token(), self.per_document()
         ends, saved = _Ends(state, last), None
-        if save or self.split:
+        if u is not None or self.split:
             saved = _Saved(self._per_chunk(self.size), self._per_chunk(self.chunk))
             if self.split:
                 self._scan(None, saved.inverses, ends, saved.states)
         wkv7_output_kernel[self.grid](
-            self.inputs, self.p, ends, saved, y, bonus, *self.layout, **_options(self.warps)
+            self.inputs, self.p, ends, saved, u, y, bonus, *self.layout, **_options(self.warps)
         )
         return y, bonus, last, saved
 
     def backward(
-        self, saved: _Saved, dy: Tensor, d_bonus: Tensor, ends: _Ends, shares: _ParameterShares
+        self,
+        saved: _Saved,
+        u: Tensor,
+        dy: Tensor,
+        d_bonus: Tensor,
+        ends: _Ends,
+        shares: _ParameterShares,
     ) -> Wkv7Inputs:
         d_states = self._per_chunk(self.size)
         if self.split:
             self._scan(dy, saved.inverses, ends, d_states)
-        u, du = (torch.empty_like(dy, dtype=self.operand) for _ in range(2))
-        relay = _Relay(dy, d_bonus, d_states, u, du, self._per_token(), self._per_token())
+        relay = _Relay(dy, d_bonus, d_states, u, torch.empty_like(u), self._per_token())
         dx = Wkv7Inputs(*map(torch.empty_like, self.inputs))
         wkv7_value_gradient_kernel[self.grid](
-            self.inputs, self.p, ends, saved, dx.v, relay, *self.layout, **_options(self.warps)
+            self.inputs,
+            self.p,
+            ends,
+            saved.inverses,
+            dx.v,
+            relay,
+            *self.layout,
+            **_options(self.warps),
         )
         wkv7_key_gradient_kernel[(self.slots * self.heads * self.size // self.keys,)](
             self.inputs, self.p, saved.states, relay, dx, shares, *self.layout, **_options(4)
@@ -188,10 +206,11 @@ class _Wkv7(torch.autograd.Function):
     def forward(
         ctx: Any, state: Tensor | None, bounds: Tensor | None, *tensors: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        launcher = _Launcher(tensors, bounds)
-        y, bonus, last, saved = launcher.forward(state, save=True)
+        launcher = _Launcher(tensors, bounds, backward=False)
+        u = torch.empty_like(launcher.inputs.v, dtype=launcher.operand)
+        y, bonus, last, saved = launcher.forward(state, u)
         assert saved is not None
-        ctx.save_for_backward(bounds, *saved, *tensors)
+        ctx.save_for_backward(bounds, *saved, u, *tensors)
         ctx.set_materialize_grads(False)
         return y, bonus, last
 
@@ -200,8 +219,8 @@ class _Wkv7(torch.autograd.Function):
     def backward(
         ctx: Any, dy: Tensor | None, d_bonus: Tensor | None, d_last: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        bounds, states, inverses, *tensors = ctx.saved_tensors
-        launcher = _Launcher(tensors, bounds)
+        bounds, states, inverses, u, *tensors = ctx.saved_tensors
+        launcher = _Launcher(tensors, bounds, backward=True)
         inputs, p = launcher.inputs, launcher.p
         if dy is None:
             dy = torch.zeros_like(inputs.r)
@@ -216,6 +235,7 @@ class _Wkv7(torch.autograd.Function):
         shares = d_bonus.new_zeros(len(p) if trained else 0, *states.shape[:3])
         d_inputs = launcher.backward(
             _Saved(states, inverses),
+            u,
             dy.contiguous(),
             d_bonus.contiguous(),
             ends,
@@ -236,4 +256,4 @@ def wkv7_triton(
     if needs_gradient and torch.is_grad_enabled():
         outputs: tuple[Tensor, Tensor, Tensor] = _Wkv7.apply(state, bounds, *tensors)
         return outputs
-    return _Launcher(tensors, bounds).forward(state, save=False)[:3]
+    return _Launcher(tensors, bounds, backward=False).forward(state, None)[:3]

@@ -106,9 +106,10 @@ def wkv7_key_gradient_kernel(
     raw = load_raw(x, p, keys, channel)
     before, d_after = load_values(states, columns), load_values(relay.d_states, columns)
     shrink = load_per_token(relay.shrink + place, count, H, S.C)
-    radial = load_per_token(relay.radial + place, count, H, S.C)
     d_bonus = load_per_token(relay.d_bonus + place, count, H, S.C)
 
+    # kk . d_kk over the whole head: a . da and b . db both equal u . du.
+    radial = 2.0 * tl.sum(widen(u) * widen(du), 1)[:, None]
     step, total, alpha = gates(raw)
     decayed = operands(raw, step, total, alpha, shrink, u.dtype)
     dr_, da_, dk_, db_, d_log_decay = _operand_gradients(decayed, (v, dy, u, du), before, d_after)

@@ -1,4 +1,4 @@
-"""The RWKV-7 kernels that produce [token, value] tiles: y going forward, u, du and dv going back.
+"""The RWKV-7 kernels that produce [token, value] tiles: y and u forward, du and dv going back.
 
 With S.SPLIT a program does one chunk, given its states by wkv7_scan. Otherwise it walks a whole
 document and carries the state itself, which is less work when there are enough heads to fill
@@ -58,6 +58,7 @@ def wkv7_output_kernel(
     p: tl.tuple,
     ends: tl.tuple,
     saved: tl.tuple,
+    saved_u: tl.tensor,
     y: tl.tensor,
     bonus: tl.tensor,
     bounds: tl.tensor,
@@ -91,6 +92,8 @@ def wkv7_output_kernel(
                 tl.store(square(saved.states, cell, S.N), before)
 
         u, direct = reads(r_, a_, k_, v, inverse, before)
+        if saved_u is not None:
+            store_values(saved_u, tile, u)
         store_values(y, tile, dot(pairs(r_, b_, "le"), u, direct))
         if not S.SPLIT:
             state = dot(tl.trans(u), b_, dot(tl.trans(v), k_, state)) * decay
@@ -103,7 +106,7 @@ def wkv7_value_gradient_kernel(
     x: tl.tuple,
     p: tl.tuple,
     ends: tl.tuple,
-    saved: tl.tuple,
+    inverses: tl.tensor,
     dv: tl.tensor,
     relay: tl.tuple,
     bounds: tl.tensor,
@@ -113,21 +116,20 @@ def wkv7_value_gradient_kernel(
     S: tl.tuple,
 ) -> None:
     """Write dv, and in `relay` what the key gradients need."""
-    OPERAND: tl.constexpr = saved.states.dtype.element_ty
+    OPERAND: tl.constexpr = inverses.dtype.element_ty
     program = tl.program_id(0)
     head = program % H
     start, tokens, slot = _span(program // H, bounds, documents, length, S)
     if not S.SPLIT:
         d_state = load_state(ends.source, program, S.N)
     chunks = tl.cdiv(tokens, S.C)
-    for done in tl.range(chunks, num_stages=1, disable_licm=True):
+    for done in tl.range(chunks, num_stages=S.WALK_STAGES, disable_licm=True):
         chunk = chunks - 1 - done
         place, count = (start + chunk * S.C) * H + head, tokens - chunk * S.C
         tile, cell = locate(place * S.N, count, H * S.N, S.C, S.N), (slot + chunk) * H + head
         raw = load_raw(x, p, tile, head * S.N)
-        v, dy = load_values(x.v, tile).to(OPERAND), load_values(relay.dy, tile).to(OPERAND)
-        inverse = tl.load(square(saved.inverses, cell, S.C))
-        before = tl.load(square(saved.states, cell, S.N))
+        dy = load_values(relay.dy, tile).to(OPERAND)
+        inverse = tl.load(square(inverses, cell, S.C))
         if S.SPLIT:
             d_after = tl.load(square(relay.d_states, cell, S.N))
 
@@ -143,10 +145,6 @@ def wkv7_value_gradient_kernel(
         du, direct = read_gradients(r_, k_, b_, dy, inverse, d_after)
         store_values(relay.du, tile, du)
         store_values(dv, tile, dot(pairs(k_, a_, "gt"), du, direct))
-        u = reads(r_, a_, k_, v, inverse, before)[0]
-        store_values(relay.u, tile, u)
-        # kk . d_kk over the whole head: a . da and b . db both equal u . du.
-        store_per_token(relay.radial + place, count, H, 2.0 * tl.sum(widen(u) * widen(du), 1))
         if not S.SPLIT:
             d_state = dot(tl.trans(du), a_, dot(tl.trans(dy), r_, d_state))
     if not S.SPLIT:
