@@ -27,6 +27,7 @@ def compiling_for(capability):
     def compile_only(kernel, *args, **options):
         compiled.append(run(kernel, *args, **(options | {"warmup": True})))
 
+    card = SimpleNamespace(multi_processor_count=132)
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
@@ -37,6 +38,7 @@ def compiling_for(capability):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch("torch.cuda.get_device_capability", return_value=divmod(capability, 10)),
+        mock.patch("torch.cuda.get_device_properties", return_value=card),
     ):
         yield compiled
 

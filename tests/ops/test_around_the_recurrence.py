@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from rwkv_peft.ops.dropout import Dropout, dropped
 from rwkv_peft.ops.gates import sigmoid_blend, sigmoid_gate, squared_relu
 from rwkv_peft.ops.head_loss import head_loss
-from rwkv_peft.ops.linear import LowRank, adapted_linear
 from rwkv_peft.ops.matrix import Matrix, Packing
 from rwkv_peft.ops.norms import Affine, gated_head_norm, standardise
 from rwkv_peft.ops.quantized import WeightFormat
@@ -118,20 +117,6 @@ def test_token_mixes_on_the_card(rank, carried):
             "up": noise(5, rank, WIDTH, scale=0.1),
         }
     check(operator, inputs)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("squared", "dropping"), [(False, True), (True, True), (False, False)])
-@pytest.mark.parametrize("rank", [4, 8, 32, 64, 128, 256])
-def test_adapted_linear_on_the_card(rank, squared, dropping):
-    weight, dropout = noise(320, WIDTH, scale=0.03), Dropout(0.1, seed_of(3, "cuda"), 2)
-
-    def operator(fused, x, down, up):
-        layer = (Matrix(weight), LowRank(down, up, 2.0), dropout if dropping else None)
-        return {"out": adapted_linear(x, *layer, squared=squared, fused=fused)}
-
-    factors = {"down": noise(rank, WIDTH, scale=0.03), "up": noise(320, rank, scale=0.1)}
-    check(operator, activations("x") | factors)
 
 
 @pytest.mark.gpu

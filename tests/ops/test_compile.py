@@ -32,7 +32,8 @@ from rwkv_peft.ops.wkv7 import Wkv7Parameters, wkv7
 
 # The most shared memory that one block may ask for, in KiB: A100, RTX 30, RTX 40, H100.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227}
-FP8_KERNELS = {"fp8_rows_kernel", "transpose_kernel"}
+# The kernels that only some cards use, and the first of those cards.
+FIRST_USED_ON = {"fp8_rows_kernel": 89, "transpose_kernel": 89, "matmul_kernel": 90}
 
 
 def leaf(*shape, dtype=torch.bfloat16):
@@ -113,6 +114,15 @@ def launch_gates_and_loss():
     head_loss(x, leaf(65536, 2048), targets, 1.0, fused=True).loss.backward()
 
 
+def feed_forward(x, rank, dropout):
+    for flag in ("activate", "activated"):
+        sides = [(2048, 2048), (rank, 2048), (2048, rank)]
+        weight, *factors = (leaf(*dims, dtype=x.dtype) for dims in sides)
+        layer = (Matrix(weight.detach()), LowRank(*factors) if rank else None, dropout)
+        x = adapted_linear(x, *layer, **{flag: True}, fused=True)
+    return x
+
+
 def launch_adapted_linear():
     cases = [(64, torch.bfloat16), (8, torch.bfloat16)]
     if torch.cuda.get_device_capability() in [(8, 6), (9, 0)]:
@@ -121,9 +131,11 @@ def launch_adapted_linear():
         cases += [(64, torch.float32), (128, torch.float32)]
     dropout = Dropout(0.01, torch.empty(1, dtype=torch.int32, device="meta"), 0)
     for rank, dtype in cases:
-        x, matrix = leaf(8, 128, 7168, dtype=dtype), Matrix(leaf(2048, 7168, dtype=dtype).detach())
-        low_rank = LowRank(leaf(rank, 7168, dtype=dtype), leaf(2048, rank, dtype=dtype))
-        backward(adapted_linear(x, matrix, low_rank, dropout, squared=True, fused=True))
+        backward(feed_forward(leaf(8, 1024, 2048, dtype=dtype), rank, dropout))
+    if torch.cuda.get_device_capability() == (9, 0):
+        # The last are too few rows for our own product.
+        for rows, rank in [(8192, 0), (1024, 0), (1024, 64), (128, 8), (128, 64), (128, 256)]:
+            backward(feed_forward(leaf(1, rows, 2048), rank, dropout if rank else None))
 
 
 def launch_fp8():
@@ -175,7 +187,8 @@ def test_every_kernel_compiles_and_fits(capability):
         assert shared_memory <= SHARED_MEMORY[capability] * 1024, name
         assert miscompiled == [], name
     missing = kernels_in_source() - {name for name, *_ in compiled}
-    assert missing == (set() if capability >= 89 else FP8_KERNELS), "add them to LAUNCHES"
+    unused = {name for name, first in FIRST_USED_ON.items() if capability < first}
+    assert missing == unused, "add them to LAUNCHES"
 
 
 def test_a_lost_descriptor_is_noticed():

@@ -14,18 +14,19 @@ def by_columns(rows, columns):
     return torch.randn(columns, rows).t()
 
 
-@pytest.mark.parametrize("squared", [False, True])
-def test_any_number_of_threads_gives_the_product(squared):
+@pytest.mark.parametrize("activated", [False, True])
+def test_any_number_of_threads_gives_the_product(activated):
     for rows, columns in torch.randint(1, 50, (40, 2)).tolist():
         weight, x = by_columns(rows, columns), torch.randn(1, 1, columns)
-        expected = (x.relu() ** 2 if squared else x).double() @ weight.double().t()
-        out = adapted_linear(x, Matrix(weight), None, squared=squared)
+        x = x.relu() ** 2 if activated else x
+        expected = x.double() @ weight.double().t()
+        out = adapted_linear(x, Matrix(weight), activated=activated)
         torch.testing.assert_close(out, expected.float())
 
 
 def test_silent_neurons_are_not_read_and_a_nan_is():
-    weight, x = by_columns(4, 6), -torch.ones(1, 1, 6)
+    weight, x = by_columns(4, 6), torch.zeros(1, 1, 6)
     weight[:, 0] = torch.nan
-    assert adapted_linear(x, Matrix(weight), None, squared=True).tolist() == [[[0] * 4]]
+    assert adapted_linear(x, Matrix(weight), activated=True).tolist() == [[[0] * 4]]
     x[..., 3] = torch.nan
-    assert adapted_linear(x, Matrix(weight), None, squared=True).isnan().all()
+    assert adapted_linear(x, Matrix(weight), activated=True).isnan().all()

@@ -44,9 +44,9 @@ class ChannelMix(HalfBlock):
         for_key, *for_receptance = self.mixed(x, "kr" if gated else "k", context)
         if lookup is not None:
             lookup.search(for_key)
-        neurons = self.key(for_key, context)
+        neurons = self.key(for_key, context, activate=True)
         del for_key  # The next product is where a recomputed block's memory peaks.
-        value: Tensor = self.value(neurons, context, squared=True)
+        value: Tensor = self.value(neurons, context, activated=True)
         del neurons
         if lookup is not None:
             value = value + lookup.output().view_as(value)

@@ -39,12 +39,20 @@ class Linear(nn.Module):
         shape = (self.out_features, self.in_features)
         return Matrix(self.weight, Packing(self.format, self.scales, shape))
 
-    def forward(self, x: Tensor, context: Context, squared: bool = False) -> Tensor:
-        """`[B, T, in]` to `[B, T, out]`. With `squared`, the input is `relu(x)^2`."""
+    def forward(
+        self, x: Tensor, context: Context, activate: bool = False, activated: bool = False
+    ) -> Tensor:
+        """`[B, T, in]` to `[B, T, out]`. The flags are those of `adapted_linear`."""
         low_rank = dropout = None
         if self.adapter is not None:
             low_rank = self.adapter.low_rank(self)
             dropout = context.dropout(low_rank.dropout, self.dropout_salt)
         return adapted_linear(
-            x, self.matrix(), low_rank, dropout, squared=squared, fused=context.fused
+            x,
+            self.matrix(),
+            low_rank,
+            dropout,
+            activate=activate,
+            activated=activated,
+            fused=context.fused,
         )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from rwkv_peft.models.context import Context
 from rwkv_peft.models.linear import Linear
 from rwkv_peft.models.shape import ModelShape, Shapes
-from rwkv_peft.ops.linear import linear
+from rwkv_peft.ops.linear import adapted_linear
 from rwkv_peft.ops.matrix import Matrix
 from rwkv_peft.ops.norms import Affine
 from rwkv_peft.ops.parameters import widened
@@ -94,6 +94,6 @@ class TimeMix(HalfBlock):
         return widened(self.time_state).expand(documents, -1, -1, -1)
 
 
-def project(x: Tensor, matrix: Tensor) -> Tensor:
+def project(x: Tensor, matrix: Tensor, context: Context) -> Tensor:
     """`x @ matrix` for one of the model's own low-rank matrices, stored `[in, out]`."""
-    return linear(x, Matrix(matrix, transposed=True))
+    return adapted_linear(x, Matrix(matrix, transposed=True), fused=context.fused)

@@ -27,5 +27,7 @@ class TimeMix6(TimeMix5):
             self.time_maa_w2,
             fused=context.fused,
         )
-        change = project(torch.tanh(project(for_decay, self.time_decay_w1)), self.time_decay_w2)
+        change = project(
+            torch.tanh(project(for_decay, self.time_decay_w1, context)), self.time_decay_w2, context
+        )
         return self.heads(change), others

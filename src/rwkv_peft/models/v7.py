@@ -32,15 +32,15 @@ class TimeMix7(TimeMix):
     ) -> tuple[Tensor, Tensor, Tensor]:
         for_r, for_w, for_k, for_v, for_a, for_g, for_share = self.mixed(x, "rwkvagv", context)
         r = self.receptance(for_r, context)
-        w = project(torch.tanh(project(for_w, self.w1)), self.w2)
+        w = project(torch.tanh(project(for_w, self.w1, context)), self.w2, context)
         k = self.key(for_k, context)
-        a = project(project(for_a, self.a1), self.a2)
-        gate = project(torch.sigmoid(project(for_g, self.g1)), self.g2)
+        a = project(project(for_a, self.a1, context), self.a2, context)
+        gate = project(torch.sigmoid(project(for_g, self.g1, context)), self.g2, context)
         v = self.value(for_v, context)
         if first_values is None:
             first_values = v_for_bonus = v
         else:
-            share = project(project(for_share, self.v1), self.v2)
+            share = project(project(for_share, self.v1, context), self.v2, context)
             v, v_for_bonus, first_values = sigmoid_blend(
                 v, first_values, share, self.v0, fused=context.fused
             )

@@ -9,7 +9,6 @@ from rwkv_peft.ops.dropout import Dropout, dropped
 from rwkv_peft.ops.gates import squared_relu
 from rwkv_peft.ops.matrix import Matrix
 from rwkv_peft.ops.one_token import is_one_token, token_product
-from rwkv_peft.ops.remake import claim_remake
 
 # Rank 256 in bf16. Beyond it the kernels' tiles outgrow registers and shared memory.
 _MAX_FUSED_RANK_BYTES = 512
@@ -37,31 +36,26 @@ def linear(x: Tensor, matrix: Matrix, *, mostly_zero: bool = False) -> Tensor:
 def adapted_linear(
     x: Tensor,
     matrix: Matrix,
-    low_rank: LowRank | None,
+    low_rank: LowRank | None = None,
     dropout: Dropout | None = None,
     *,
-    squared: bool = False,
+    activate: bool = False,
+    activated: bool = False,
     fused: bool = False,
 ) -> Tensor:
-    """`linear` plus the low-rank branch. With `squared`, the input is `relu(x)^2`."""
-    if (
-        fused
-        and low_rank is not None
-        and len(low_rank.down) * x.element_size() <= _MAX_FUSED_RANK_BYTES
-        and not matrix.weight.requires_grad
-    ):
-        from rwkv_peft.ops.kernels.adapted_linear import AdaptedLinear
+    """`linear` plus the low-rank branch. With `activate`, `relu^2` of that.
 
-        down, up, scale, _ = low_rank
-        out: Tensor = AdaptedLinear.apply(x, down, up, matrix, scale, dropout, squared)
-        return out
-    if squared:
-        x = squared_relu(x, fused=fused)
-    out = linear(x, matrix, mostly_zero=squared)
-    if low_rank is None:
-        return out
-    low = linear(dropped(x, dropout), Matrix(low_rank.down))
-    return out + linear(low * low_rank.scale, Matrix(low_rank.up))
+    `activated` says that `x` is such a result and has no other use.
+    """
+    if fused and (not low_rank or len(low_rank.down) * x.element_size() <= _MAX_FUSED_RANK_BYTES):
+        from rwkv_peft.ops.kernels.linear import fused_linear
+
+        return fused_linear(x, matrix, low_rank, dropout, activate, activated)
+    out = linear(x, matrix, mostly_zero=activated)
+    if low_rank is not None:
+        low = linear(dropped(x, dropout), Matrix(low_rank.down))
+        out = out + linear(low * low_rank.scale, Matrix(low_rank.up))
+    return squared_relu(out, fused=fused) if activate else out
 
 
 class _Linear(torch.autograd.Function):
@@ -70,8 +64,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, matrix: Matrix) -> Tensor:
         ctx.matrix = matrix
-        ctx.remake = claim_remake(x) if weight.requires_grad else None
-        if weight.requires_grad and ctx.remake is None:
+        if weight.requires_grad:
             ctx.save_for_backward(x)
         return matrix.product(x)
 
@@ -79,8 +72,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         d_weight = None
         if ctx.needs_input_grad[1]:
-            x = ctx.remake() if ctx.remake else ctx.saved_tensors[0]
-            ctx.remake = None
+            (x,) = ctx.saved_tensors
             d_weight = ctx.matrix.start_gradient(x.flatten(0, -2), d_out.flatten(0, -2))
         d_x = ctx.matrix.product(d_out, backward=True) if ctx.needs_input_grad[0] else None
         return d_x, d_weight() if d_weight else None, None

@@ -29,6 +29,14 @@ class Matrix(NamedTuple):
     packing: Packing | None = None
     transposed: bool = False
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """`(out, in)`."""
+        if self.packing is not None:
+            return self.packing.shape
+        rows, columns = self.weight.shape
+        return (columns, rows) if self.transposed else (rows, columns)
+
     def dense(self, dtype: torch.dtype) -> Tensor:
         """`[out, in]`. A dequantized matrix lives only as long as the product that needs it."""
         if self.packing is not None:

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rwkv_peft.ops.kernels.linear import input_gradient
 from rwkv_peft.ops.kernels.products import dot
 from rwkv_peft.ops.kernels.tiling import Tiling, is_hopper, padded
 from rwkv_peft.ops.kernels.token_mix import (
@@ -284,7 +285,7 @@ class _DynamicTokenMix(torch.autograd.Function):
         d_shares, d_z = _input_gradients(source, amounts, z, up, d_outputs)
         d_z = torch.ops.aten.tanh_backward(d_z, z)
         d_down = None if probed is None else matrix.start_gradient(probed, d_z)
-        d_probed = matrix.product(d_z, backward=True)
+        d_probed = input_gradient(d_z, matrix)
         d_source, d_probe = mix_backward(source, [probe], [d_probed, *d_shares])
         return *d_probe, d_down() if d_down else None, *d_parameters.results, *d_source
 

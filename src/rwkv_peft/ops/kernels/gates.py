@@ -52,6 +52,19 @@ def squared_relu_backward_kernel(
     tl.store(d_x + at, slope * tl.load(d_out + at, inside).to(tl.float32), inside)
 
 
+def square_(x: Tensor) -> Tensor:
+    """`relu(x)^2` in place."""
+    _launch(squared_relu_kernel, x, x)
+    return x
+
+
+def times_slope(d_out: Tensor, squares: Tensor) -> Tensor:
+    """The gradient of what `squares` were made from."""
+    d_x = torch.empty_like(squares)
+    _launch(squared_relu_backward_kernel, squares, d_out, d_x)
+    return d_x
+
+
 class SquaredRelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -62,10 +75,7 @@ class SquaredRelu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Tensor:
-        (out,) = ctx.saved_tensors
-        d_x = torch.empty_like(out)
-        _launch(squared_relu_backward_kernel, out, d_out.contiguous(), d_x)
-        return d_x
+        return times_slope(d_out.contiguous(), *ctx.saved_tensors)
 
 
 @triton.jit
