@@ -1,7 +1,11 @@
-"""Paths as users type them."""
+"""Paths as users type them, and the names that mark a run's folder."""
 
 import os
 from pathlib import Path
+
+METRICS = "metrics.jsonl"
+EPOCH_LOG = "train_log.txt"
+INIT_FILE = "rwkv-init.pth"
 
 
 def user_path(text: str | Path) -> Path:

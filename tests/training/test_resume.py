@@ -43,6 +43,17 @@ def test_an_empty_folder_starts_afresh_and_a_finished_run_stays_as_it_is(whole, 
     assert_same_run(job, whole)
 
 
+def test_a_deleted_checkpoint_is_not_recommended(whole, tmp_path, capsys):
+    job = Job(whole.model, whole.data, shutil.copytree(whole.folder, tmp_path / "out"))
+    for name in ("rwkv-1.pth", "rwkv-2.pth"):
+        (job.folder / name).unlink()
+    assert job.train(f"{FLAGS} --resume") == 0
+    assert f"checkpoint is {job.folder / 'rwkv-0.pth'}" in capsys.readouterr().err
+    (job.folder / "rwkv-0.pth").unlink()
+    assert job.train(f"{FLAGS} --resume") == 0
+    assert "checkpoints are no longer in" in capsys.readouterr().err
+
+
 def test_the_recorded_seed_is_taken_and_files_may_move(job, whole, tmp_path):
     moved = Job(shutil.copy(job.model, tmp_path), shutil.copy(job.data, tmp_path), job.folder)
     assert moved.train(f"{FLAGS} --resume --random_seed -1 --grad_cp 1") == 0

@@ -4,9 +4,8 @@ import argparse
 from pathlib import Path
 
 from rwkv_peft.errors import UserError
-from rwkv_peft.paths import user_path
+from rwkv_peft.paths import METRICS, user_path
 from rwkv_peft.terminal import printable
-from rwkv_peft.training.metrics import METRICS
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MAX_METRICS_BYTES = 2**31

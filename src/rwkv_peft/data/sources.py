@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rwkv_peft.data.token_files import binidx_paths
 from rwkv_peft.errors import UserError
-from rwkv_peft.paths import user_path
+from rwkv_peft.paths import EPOCH_LOG, INIT_FILE, METRICS, user_path
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,9 @@ _NOT_DATA = re.compile(
     re.IGNORECASE,
 )
 # A run's folder may lie within its data.
-_RUN_FILES = re.compile(r"train_log\.txt|metrics\.jsonl|(rwkv-.*|vocab|tokenizer.*)\.json")
+_RUN_FILES = re.compile(
+    rf"{re.escape(EPOCH_LOG)}|{re.escape(METRICS)}|(rwkv-.*|vocab|tokenizer.*)\.json"
+)
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainset"), "train"),
     **dict.fromkeys(("test", "testing", "testset"), "test"),
@@ -168,7 +170,7 @@ def _in_folder(folder: Path, data_type: str | None, splits: Sequence[str]) -> li
         if (file.is_file() or file.is_symlink())
         and not any(part.startswith(".") for part in file.relative_to(folder).parts)
     )
-    runs = {file.parent for file in files if file.name in ("train_log.txt", "rwkv-init.pth")}
+    runs = {file.parent for file in files if file.name in (EPOCH_LOG, INIT_FILE)}
     known = [
         file
         for file in files

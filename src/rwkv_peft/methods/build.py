@@ -19,11 +19,12 @@ from rwkv_peft.methods.meft import initial_tables
 from rwkv_peft.methods.merging import MergedWeights, write_merged
 from rwkv_peft.methods.parts import layer_of, state_names
 from rwkv_peft.methods.pissa import START_FILE, Start, compute_start
-from rwkv_peft.methods.plan import INIT_FILE, ModelPlan
+from rwkv_peft.methods.plan import ModelPlan
 from rwkv_peft.methods.saved import SavedAdapter
 from rwkv_peft.models.initialise import initial_tensors
 from rwkv_peft.models.rwkv import RWKV
 from rwkv_peft.ops.backend import Backend
+from rwkv_peft.paths import INIT_FILE
 
 _log = logging.getLogger(__name__)
 

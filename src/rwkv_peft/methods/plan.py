@@ -23,11 +23,10 @@ from rwkv_peft.methods.saved import NAMES, SavedAdapter, open_adapter, require_s
 from rwkv_peft.methods.sizes import check_sizes, fresh_shape
 from rwkv_peft.models.rwkv import RWKV
 from rwkv_peft.models.shape import ModelShape
-from rwkv_peft.paths import user_path
+from rwkv_peft.paths import INIT_FILE, user_path
 
 _log = logging.getLogger(__name__)
 
-INIT_FILE = "rwkv-init.pth"
 _PLACEHOLDER = "rwkv-0"
 _BLOCK_OUTPUTS = (".att.output.weight", ".ffn.value.weight")
 

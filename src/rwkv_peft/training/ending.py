@@ -1,13 +1,14 @@
 """After the loop: the plot, the merged model, and what to do next."""
 
 import logging
+from dataclasses import replace
 
 from rwkv_peft.config.method import AdapterSettings, MergeSettings
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.merging import merge
+from rwkv_peft.paths import METRICS
 from rwkv_peft.training.folder import FINAL, LAST_GOOD, MERGED
 from rwkv_peft.training.loop import Loop
-from rwkv_peft.training.metrics import METRICS
 from rwkv_peft.training.plot import PLOT, Curves, draw
 from rwkv_peft.training.summary import closing_words
 
@@ -56,4 +57,9 @@ def _conclude(loop: Loop) -> None:
     if merged:
         adapter = AdapterSettings(adapter=str(folder / position.last))
         merge(MergeSettings(base_model=str(base), output=str(merged)), adapter)
-    logger.info("%s", closing_words(plan, position, base))
+    saved = position.checkpoints.items()
+    present = {name: loss for name, loss in saved if (folder / name).exists()}
+    if present:
+        logger.info("%s", closing_words(plan, replace(position, checkpoints=present), base))
+    else:
+        logger.info("Done. This run's checkpoints are no longer in %s.", folder)

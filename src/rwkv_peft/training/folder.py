@@ -18,8 +18,8 @@ from rwkv_peft.config.files import SETTINGS_HEADER, settings_text
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.pissa import START_FILE
-from rwkv_peft.paths import user_path
-from rwkv_peft.training.metrics import EPOCH_LOG, foreign_logs, logs_epochs
+from rwkv_peft.paths import EPOCH_LOG, user_path
+from rwkv_peft.training.metrics import foreign_logs, logs_epochs
 
 logger = logging.getLogger(__name__)
 

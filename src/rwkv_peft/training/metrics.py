@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rwkv_peft.errors import UserError
-
-METRICS = "metrics.jsonl"
-EPOCH_LOG = "train_log.txt"
+from rwkv_peft.paths import EPOCH_LOG, METRICS
 
 Row = dict[str, Any]
 

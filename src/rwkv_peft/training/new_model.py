@@ -5,13 +5,13 @@ import logging
 from rwkv_peft.checkpoints.write import write_tensors
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.errors import UserError
-from rwkv_peft.methods.plan import INIT_FILE
 from rwkv_peft.methods.sizes import fresh_shape
 from rwkv_peft.models.initialise import initial_tensors
+from rwkv_peft.paths import EPOCH_LOG, INIT_FILE, METRICS
 from rwkv_peft.terminal import printable
 from rwkv_peft.training.folder import check_replaceable
 from rwkv_peft.training.hardware import is_first_rank
-from rwkv_peft.training.metrics import EPOCH_LOG, METRICS, logs_epochs
+from rwkv_peft.training.metrics import logs_epochs
 from rwkv_peft.training.plan import open_folder, open_training_data, with_seed
 from rwkv_peft.training.summary import model_line
 

@@ -13,8 +13,8 @@ from rwkv_peft.data.order import STAGED_EPOCH_SAMPLES
 from rwkv_peft.data.rows import Windows
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.meft import check_mergeable
-from rwkv_peft.methods.plan import INIT_FILE, ModelPlan, plan_model
-from rwkv_peft.paths import user_path
+from rwkv_peft.methods.plan import ModelPlan, plan_model
+from rwkv_peft.paths import INIT_FILE, user_path
 from rwkv_peft.training.course import course_of
 from rwkv_peft.training.folder import MERGED, RunFolder, check_replaceable, earlier_work
 from rwkv_peft.training.hardware import Hardware, choose_hardware, is_first_rank

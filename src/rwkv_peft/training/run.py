@@ -17,7 +17,7 @@ from rwkv_peft.checkpoints.record import AdapterRecord
 from rwkv_peft.config.train import TrainSettings
 from rwkv_peft.errors import UserError
 from rwkv_peft.methods.pissa import START_FILE
-from rwkv_peft.methods.plan import INIT_FILE
+from rwkv_peft.paths import INIT_FILE
 from rwkv_peft.terminal import printable
 from rwkv_peft.training.memory import MemoryPlan, explain_out_of_memory, plan_memory
 from rwkv_peft.training.new_model import write_new_model

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 from rwkv_peft.methods.build import Tuned
-from rwkv_peft.methods.plan import INIT_FILE
+from rwkv_peft.paths import INIT_FILE
 from rwkv_peft.training.metrics import LogFiles, rewound
 from rwkv_peft.training.plan import RunPlan
 from rwkv_peft.training.plot import PLOT

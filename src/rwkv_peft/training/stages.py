@@ -6,8 +6,7 @@ from pathlib import Path
 
 from rwkv_peft.checkpoints.read import holds_model, read_tensors
 from rwkv_peft.config.train import TrainSettings
-from rwkv_peft.methods.plan import INIT_FILE
-from rwkv_peft.paths import user_path
+from rwkv_peft.paths import INIT_FILE, user_path
 from rwkv_peft.training.folder import RunFolder, check_replaceable
 from rwkv_peft.training.resume import Origin
 
