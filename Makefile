@@ -26,8 +26,8 @@ flags: $(VENV)/.installed
 	$(IN_VENV) python docs/write_flags.py
 
 $(VENV)/pyvenv.cfg:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
-		{ echo "rwkv-peft needs Python 3.11 or later: make PYTHON=python3.11 ..." >&2; exit 2; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15))' || \
+		{ echo "rwkv-peft needs Python 3.15 or later: make PYTHON=python3.15 ..." >&2; exit 2; }
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(VENV)/pyvenv.cfg

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from rwkv_peft.config.options import Option, Settings, build, options_of, suggestion, title_of
+from rwkv_peft.config.options import Option, build, options_of, suggestion, title_of
 from rwkv_peft.errors import UserError
 
 _PLACEHOLDERS = {bool: "0|1", int: "N", float: "X", str: "TEXT"}
@@ -85,7 +85,7 @@ def add_options(parser: argparse.ArgumentParser, title: str, options: Iterable[O
         )
 
 
-def read_settings(args: argparse.Namespace, settings_class: type[Settings]) -> Settings:
+def read_settings[Settings](args: argparse.Namespace, settings_class: type[Settings]) -> Settings:
     """The settings that `args` gives, with the class's defaults for the rest."""
     return build(settings_class, vars(args))
 

@@ -10,12 +10,10 @@ import typing
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rwkv_peft.config.setting import Flag
 from rwkv_peft.errors import UserError
-
-Settings = TypeVar("Settings")
 
 _PATH_ENDINGS = ("_file", "_dir", "_model", "_load", "_init", "adapter", "output")
 _PLAIN = (str, int, float, Path)
@@ -113,7 +111,7 @@ def title_of(settings_class: type) -> str:
     return (inspect.getdoc(settings_class) or "").splitlines()[0].rstrip(".")
 
 
-def build(settings_class: type[Settings], values: Mapping[str, Any]) -> Settings:
+def build[Settings](settings_class: type[Settings], values: Mapping[str, Any]) -> Settings:
     """An instance with those of `values` that are its own, and defaults for the rest."""
     names = [option.name for option in options_of(settings_class)]
     return settings_class(**{name: values[name] for name in names if name in values})

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -20,6 +18,6 @@ class Flag:
     point_matters: bool = False  # whether a float flag keeps 1 an int, apart from 1.0
 
 
-def setting(default: T, help: str, **flag: Any) -> T:
+def setting[T](default: T, help: str, **flag: Any) -> T:
     """A field of a settings dataclass. `flag` takes the other fields of `Flag`."""
     return field(default=default, metadata={"flag": Flag(help, **flag)})

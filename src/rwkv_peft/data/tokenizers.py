@@ -9,9 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
+from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
+from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
 from rwkv_peft.checkpoints.record import AdapterRecord
 from rwkv_peft.data.corpus import Ints
@@ -97,23 +99,24 @@ class Bytes(Tokenizer):
 
 
 class World(Tokenizer):
+    """Each token is the longest piece that the remaining bytes begin with."""
+
     name = "world"
     vocab_size = WORLD_VOCAB_SIZE
 
     def __init__(self) -> None:
-        from pyrwkv_tokenizer import RWKVTokenizer
-
-        self._library = RWKVTokenizer()
+        # Every byte is a piece, so the matches leave no gaps. Ids without one get a pattern that
+        # UTF-8 never holds.
+        patterns = [piece or b"\xff" for piece in self.pieces]
+        self._search = BytesAhoCorasick(patterns, MatchKind.LeftmostLongest).find_matches_as_indexes
 
     def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
-        # The library's own batches use threads, which a forked worker would wait for in vain.
-        return list(map(self._library.tokenizer.encode, texts))
+        return [[token for token, _, _ in self._search(text.encode())] for text in texts]
 
     def _read_pieces(self) -> list[bytes]:
-        # The library panics when it decodes part of a character, so we read its vocabulary:
-        # an id, a Python literal and a length on each line.
         pieces = [b""] * self.vocab_size
-        with Path(self._library.vocab_filepath).open(encoding="utf-8") as lines:
+        # An id, a Python literal and a length on each line.
+        with files("rwkv").joinpath("rwkv_vocab_v20230424.txt").open(encoding="utf-8") as lines:
             for line in lines:
                 token, rest = line.split(" ", 1)
                 literal = rest.rsplit(" ", 1)[0]

@@ -13,16 +13,15 @@ from contextlib import suppress
 from itertools import chain, islice
 from multiprocessing import current_process, get_context
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from typing import Any
 
 _ITEMS_BEFORE_FORKING = 4
 _MAX_WORKERS = 4  # the parent, which reads and parses, cannot feed more
 
 
-def parallel_map(function: Callable[[Item], Result], items: Iterator[Item]) -> Iterator[Result]:
+def parallel_map[Item, Result](
+    function: Callable[[Item], Result], items: Iterator[Item]
+) -> Iterator[Result]:
     """Like `map`. Each worker holds one item at a time, so memory stays flat."""
     cores = 1
     if sys.platform == "linux" and not current_process().daemon:  # a daemon may have no children
@@ -32,7 +31,7 @@ def parallel_map(function: Callable[[Item], Result], items: Iterator[Item]) -> I
         yield from _in_workers(function, chain([item], items), min(cores + 1, _MAX_WORKERS))
 
 
-def _in_workers(
+def _in_workers[Item, Result](
     function: Callable[[Item], Result], items: Iterator[Item], count: int
 ) -> Iterator[Result]:
     context = get_context("fork")

@@ -1,14 +1,12 @@
 """How the ranks agree. It happens on the host, so that no card waits for it."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch import distributed
 
 from rwkv_peft.errors import UserError
-
-T = TypeVar("T")
 
 
 class Ranks:
@@ -16,7 +14,10 @@ class Ranks:
 
     def __init__(self, rank: int, count: int) -> None:
         self.rank, self.count = rank, count
-        self._group = distributed.new_group(backend="gloo") if count > 1 else None
+        self._group = None
+        if count > 1:
+            # Only a rank outside the new group would get something else.
+            self._group = cast(distributed.ProcessGroup, distributed.new_group(backend="gloo"))
 
     def close(self) -> None:
         """Ends gloo's threads. One that frees a tensor while Python exits aborts the process."""
@@ -38,7 +39,7 @@ class Ranks:
             distributed.all_gather_object(texts, text, group=self._group)
         return next(filter(None, texts), "")
 
-    def on_first(self, action: Callable[[], T]) -> T:
+    def on_first[T](self, action: Callable[[], T]) -> T:
         """Rank 0 acts while the others wait. All get its result, or raise its UserError."""
         if self._group is None:
             return action()

@@ -294,8 +294,8 @@ def fused_dynamic_token_mix(
     x: Shifted, probe: Tensor, amounts: Sequence[Tensor], down: Tensor, up: Tensor
 ) -> Sequence[Tensor]:
     source = source_of(x)
-    outputs: list[Tensor]
-    z, *outputs = _DynamicTokenMix.apply(probe, down, *amounts, up, *source)
+    results: tuple[Tensor, ...] = _DynamicTokenMix.apply(probe, down, *amounts, up, *source)
+    z, *outputs = results
 
     def remake(wanted: Sequence[int]) -> list[Tensor]:
         made = _mix(source, tuple(amounts), z, in_dtype(up, z.dtype))

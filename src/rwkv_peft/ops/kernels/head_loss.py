@@ -71,5 +71,6 @@ def score_rows(logits: Tensor, targets: Tensor, weight: Tensor | None) -> Tensor
         vocabulary,
         block,
         num_warps=max(ROW.warps * block // ROW.columns, 1),
+        maxnreg=64,  # two programs on a multiprocessor
     )
     return scores

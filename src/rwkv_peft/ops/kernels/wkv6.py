@@ -116,6 +116,8 @@ class _Launcher:
             *(self.x, self.masks, states, scores, y, self.bounds, self.documents, self.length),
             self._sizes(self.chunk)[0],
             num_stages=1,
+            # On Hopper this leaves room for a third program on each multiprocessor.
+            maxnreg=168 if self.widest == self.size == 64 else None,
         )
         return y, scores
 

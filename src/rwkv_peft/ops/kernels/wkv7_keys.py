@@ -115,6 +115,8 @@ def wkv7_key_gradient_kernel(
     dr_, da_, dk_, db_, d_log_decay = _operand_gradients(decayed, (v, dy, u, du), before, d_after)
 
     # Loading these again, and inverting `undone`, keeps six tiles out of the registers above.
+    # Without the barrier, Triton would reuse the first loads.
+    tl.debug_barrier()
     raw = load_raw(x, p, keys, channel)
     step = halvings(raw)
     dw = d_log_decay * step * (step * (1 / (LOG2_E * MAX_HALVINGS)) - 1 / LOG2_E)
