@@ -58,9 +58,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _with_progress(evaluation: "Evaluation") -> Iterator["Batch"]:
-    from tqdm import tqdm
-
     from rwkv_peft.inference.pieces import PIECE_TOKENS
+    from rwkv_peft.progress_bar import tqdm
 
     # disable=None shows it only in a terminal.
     with tqdm(

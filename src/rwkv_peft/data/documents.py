@@ -6,8 +6,6 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from tqdm import tqdm
-
 from rwkv_peft.data import text_files
 from rwkv_peft.data.json_files import read_json
 from rwkv_peft.data.records import RecordError, RecordParser
@@ -15,6 +13,7 @@ from rwkv_peft.data.sources import Format, Source
 from rwkv_peft.data.tables import read_csv, read_parquet
 from rwkv_peft.data.text_files import Progress
 from rwkv_peft.errors import UserError
+from rwkv_peft.progress_bar import tqdm
 
 _BLOCK_DOCUMENTS = 4096
 _BAR_DELAY_SECONDS = 1

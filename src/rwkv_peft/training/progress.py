@@ -7,8 +7,7 @@ import time
 from collections import deque
 from statistics import fmean, median
 
-from tqdm import tqdm
-
+from rwkv_peft.progress_bar import tqdm
 from rwkv_peft.training.metrics import Row
 
 logger = logging.getLogger(__name__)
