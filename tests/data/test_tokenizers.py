@@ -52,6 +52,12 @@ def test_world_agrees_with_the_rwkv_package():
     } == reference.idx2token
     for text in random_texts(300):
         assert world.encode(text) == reference.encode(text)
+    # Every piece, then pieces cut short: there the search has to give back what it has read.
+    draw, pieces = random.Random(0), list(reference.idx2token.values())
+    draw.shuffle(pieces)
+    for parts in (pieces, [piece[: draw.randint(1, len(piece))] for piece in pieces]):
+        text = b"".join(parts).decode(errors="replace")
+        assert world.encode(text) == reference.encode(text)
 
 
 @pytest.mark.parametrize("name", ["world", "bytes", "file"])

@@ -9,11 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
-from importlib.resources import files
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
-from ahocorasick_rs import BytesAhoCorasick, MatchKind
+from daachorse import MATCH_KIND_LEFTMOST_LONGEST, DoubleArrayAhoCorasick
 
 from rwkv_peft.checkpoints.record import AdapterRecord
 from rwkv_peft.data.corpus import Ints
@@ -105,18 +105,19 @@ class World(Tokenizer):
     vocab_size = WORLD_VOCAB_SIZE
 
     def __init__(self) -> None:
-        # Every byte is a piece, so the matches leave no gaps. Ids without one get a pattern that
-        # UTF-8 never holds.
-        patterns = [piece or b"\xff" for piece in self.pieces]
-        self._search = BytesAhoCorasick(patterns, MatchKind.LeftmostLongest).find_matches_as_indexes
+        # Every byte is a piece, so matches leave no gaps. Ids without one get what UTF-8 never has.
+        patterns = [piece or b"\xff%d" % token for token, piece in enumerate(self.pieces)]
+        self._matches = DoubleArrayAhoCorasick(patterns, MATCH_KIND_LEFTMOST_LONGEST).find
 
     def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
-        return [[token for token, _, _ in self._search(text.encode())] for text in texts]
+        return [[token for _, _, token in self._matches(text.encode())] for text in texts]
 
     def _read_pieces(self) -> list[bytes]:
         pieces = [b""] * self.vocab_size
+        # Not by import, which would find a user's own rwkv.py first.
+        vocabulary = distribution("rwkv").locate_file("rwkv/rwkv_vocab_v20230424.txt")
         # An id, a Python literal and a length on each line.
-        with files("rwkv").joinpath("rwkv_vocab_v20230424.txt").open(encoding="utf-8") as lines:
+        with Path(str(vocabulary)).open(encoding="utf-8") as lines:
             for line in lines:
                 token, rest = line.split(" ", 1)
                 literal = rest.rsplit(" ", 1)[0]
