@@ -1,6 +1,6 @@
 """Times generation and evaluation beside the `rwkv` package, on models with random weights.
 
-    python benchmarks/inference.py [--versions 6 7] [--size 0.1B] [--json FILE]
+    python -m benchmarks.inference [--versions 6 7] [--size 0.1B] [--json FILE]
 
 The figures are wall-clock time, in bf16 on a GPU and in fp32 on the CPU. Generation includes
 reading the prompt, sampling and capturing the graph.
@@ -35,6 +35,7 @@ from rwkv_peft.inference.loading import only_decoding
 from rwkv_peft.methods.load import load_for_inference
 from rwkv_peft.models.shape import ModelShape
 from rwkv_peft.ops.backend import choose_backend
+from tests.oracle import without_torchscript
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -106,7 +107,8 @@ def package_model(base: ModelFile, kernels: bool) -> Any:
     os.environ["RWKV_V7_ON"] = str(int(base.shape.major == 7))
     os.environ["RWKV_JIT_ON"], os.environ["RWKV_CUDA_ON"] = "1", str(int(kernels))
     sys.modules.pop("rwkv.model", None)
-    with contextlib.redirect_stdout(io.StringIO()):
+    scripting = contextlib.nullcontext() if hasattr(torch.jit, "script") else without_torchscript()
+    with contextlib.redirect_stdout(io.StringIO()), scripting:
         package = importlib.import_module("rwkv.model")
         # It collects garbage after every layer, which only slows the loading.
         with mock.patch("torch.load", return_value=dict(base.tensors)), mock.patch("gc.collect"):

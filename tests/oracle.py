@@ -16,6 +16,12 @@ def _unchanged(function):
     return function
 
 
+def without_torchscript():
+    """The package's version 7 asks for it whatever the settings say, and torch 2.16 has none."""
+    eager = {"ScriptModule": torch.nn.Module, "script": _unchanged, "script_method": _unchanged}
+    return mock.patch.multiple(torch.jit, create=True, **eager)
+
+
 @functools.cache
 def _package_model(version_7):
     """The package picks its class from the environment when imported, so import it twice."""
@@ -24,12 +30,7 @@ def _package_model(version_7):
     settings = {"RWKV_V7_ON": str(int(version_7)), "RWKV_JIT_ON": "0", "RWKV_CUDA_ON": "0"}
     # Importing it also turns TF32 on for the whole process.
     tf32 = torch.backends.cuda.matmul.allow_tf32
-    # Its version 7 asks for TorchScript whatever the settings say, and torch 2.16 has none.
-    eager = {"ScriptModule": torch.nn.Module, "script": _unchanged, "script_method": _unchanged}
-    with (
-        mock.patch.dict(os.environ, settings),
-        mock.patch.multiple(torch.jit, create=True, **eager),
-    ):
+    with mock.patch.dict(os.environ, settings), without_torchscript():
         spec.loader.exec_module(module)
     torch.backends.cuda.matmul.allow_tf32 = tf32
     return module.RWKV, settings

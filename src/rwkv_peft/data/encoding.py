@@ -22,7 +22,7 @@ class Chunk(NamedTuple):
 def encode(block: Block, tokenizer: Tokenizer) -> Chunk:
     encoded = tokenizer.encode_batch(block.texts)
     ends = np.cumsum(np.fromiter(map(len, encoded), np.int64, len(encoded)))
-    tokens = np.fromiter(chain.from_iterable(encoded), np.int32, ends[-1])
+    tokens = np.concatenate(encoded, dtype=np.int32)
     if not block.closed:
         return Chunk(tokens, ends[:0])
     if tokenizer.end_token is not None:

@@ -10,7 +10,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from importlib.metadata import distribution
+from operator import itemgetter
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from daachorse import MATCH_KIND_LEFTMOST_LONGEST, DoubleArrayAhoCorasick
@@ -35,7 +37,7 @@ class Tokenizer(ABC):
     multithreaded = False  # whether `encode_batch` uses every core by itself
 
     @abstractmethod
-    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]: ...
+    def encode_batch(self, texts: list[str]) -> list[Ints]: ...
 
     @abstractmethod
     def _read_pieces(self) -> list[bytes]: ...
@@ -61,7 +63,7 @@ class Tokenizer(ABC):
         """The tokens of `text`, with no end token."""
         if re.search("[\ud800-\udfff]", text):
             raise UserError("The text is not valid UTF-8. Set the terminal or the file to UTF-8.")
-        return list(self.encode_batch([text])[0])
+        return cast(list[int], self.encode_batch([text])[0].tolist())
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Bytes that are not UTF-8 become U+FFFD."""
@@ -91,8 +93,8 @@ class Bytes(Tokenizer):
     name = "bytes"
     vocab_size = 256
 
-    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
-        return [text.encode() for text in texts]
+    def encode_batch(self, texts: list[str]) -> list[Ints]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def _read_pieces(self) -> list[bytes]:
         return [bytes([byte]) for byte in range(256)]
@@ -109,8 +111,9 @@ class World(Tokenizer):
         patterns = [piece or b"\xff%d" % token for token, piece in enumerate(self.pieces)]
         self._matches = DoubleArrayAhoCorasick(patterns, MATCH_KIND_LEFTMOST_LONGEST).find
 
-    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
-        return [[token for _, _, token in self._matches(text.encode())] for text in texts]
+    def encode_batch(self, texts: list[str]) -> list[Ints]:
+        found = (self._matches(text.encode()) for text in texts)  # (start, end, token)
+        return [np.fromiter(map(itemgetter(2), each), np.int32, len(each)) for each in found]
 
     def _read_pieces(self) -> list[bytes]:
         pieces = [b""] * self.vocab_size
@@ -153,9 +156,9 @@ class Characters(FileTokenizer):
         self.end_token = self._ids.get("\0")
         self.source = json.dumps(dict(enumerate(characters)), ensure_ascii=False)
 
-    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
+    def encode_batch(self, texts: list[str]) -> list[Ints]:
         try:
-            return [[self._ids[character] for character in text] for text in texts]
+            return [np.fromiter(map(self._ids.__getitem__, text), np.int32) for text in texts]
         except KeyError as error:
             raise UserError(
                 f"The character {error.args[0]!r} is not in the model's vocabulary of "
@@ -186,8 +189,9 @@ class HuggingFace(FileTokenizer):
         self.vocab_size = max(self._vocabulary.values()) + 1
         self.end_token = next((self._vocabulary[n] for n in _END_NAMES if n in self._vocabulary), 0)
 
-    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
-        return [each.ids for each in self._library.encode_batch(texts, add_special_tokens=False)]
+    def encode_batch(self, texts: list[str]) -> list[Ints]:
+        encoded = self._library.encode_batch(texts, add_special_tokens=False)
+        return [np.array(each.ids, np.int32) for each in encoded]
 
     def _read_pieces(self) -> list[bytes]:
         pieces = [b""] * self.vocab_size
