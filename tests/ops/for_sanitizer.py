@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from rwkv_peft.ops.dropout import Dropout
-from rwkv_peft.ops.kernels.matmul import TILINGS, Branch, matmul
+from rwkv_peft.ops.kernels.matmul import Branch, matmul
 from tests.accuracy import outputs_and_gradients
 from tests.ops import test_cuda_wkv
 
@@ -43,9 +43,8 @@ def products():
     sizes = [(300, 200), (200, 520), (300, 72), (72, 520), (300, 520)]
     x, matrix, low, factor, squares = (torch.rand(size, **ON_THE_CARD) for size in sizes)
     dropout = Dropout(0.1, torch.ones(1, dtype=torch.int32, device="cuda"), 0)
-    for tiling in TILINGS:
-        matmul(x, matrix.t().contiguous().t(), tiling, Branch(low, factor), square=True)
-        matmul(x, matrix, tiling, Branch(low, factor, dropout), squares=squares)
+    matmul(x, matrix.t().contiguous().t(), Branch(low, factor), square=True)
+    matmul(x, matrix, Branch(low, factor, dropout), squares=squares)
 
 
 if __name__ == "__main__":

@@ -134,7 +134,7 @@ def launch_adapted_linear():
         backward(feed_forward(leaf(8, 1024, 2048, dtype=dtype), rank, dropout))
     if torch.cuda.get_device_capability() == (9, 0):
         # The last are too few rows for our own product.
-        for rows, rank in [(8192, 0), (1024, 0), (1024, 64), (128, 8), (128, 64), (128, 256)]:
+        for rows, rank in [(8192, 0), (128, 8), (128, 64), (128, 256)]:
             backward(feed_forward(leaf(1, rows, 2048), rank, dropout if rank else None))
 
 

@@ -15,15 +15,13 @@ from tests.accuracy import TOLERANCE, assert_matches
 kernels = pytest.importorskip("rwkv_peft.ops.kernels.linear")
 matmul = pytest.importorskip("rwkv_peft.ops.kernels.matmul")
 
-TILINGS = [None, *matmul.TILINGS]
 
-
-@pytest.fixture(params=TILINGS, ids=lambda tiling: f"{tiling.columns} wide" if tiling else "cuBLAS")
+@pytest.fixture(params=[False, True], ids=["cuBLAS", "ours"])
 def any_product(request, monkeypatch, device):
     """Whatever the sizes, with few enough programs that each takes several tiles."""
     if request.param and device.type == "cuda" and not matmul.is_hopper(device):
         pytest.skip("needs a Hopper card")
-    monkeypatch.setattr(kernels, "choose_tiling", lambda *_: request.param)
+    monkeypatch.setattr(kernels, "suits_matmul", lambda *_: request.param)
     monkeypatch.setattr(matmul, "multiprocessors", lambda _: 3)
 
 
@@ -111,4 +109,4 @@ def test_tiles_cover_any_size(any_product, device, rows, width, transposed):
 @pytest.mark.parametrize("rank", [0, 4, 8, 32, 64, 128, 256])
 @pytest.mark.parametrize("dropping", [0.0, 0.1])
 def test_real_sizes_on_the_card(device, rank, dropping):
-    check_pair(device, (4001, 1024, 3584), (rank, rank), dropping)
+    check_pair(device, (4001, 1024, 4096), (rank, rank), dropping)

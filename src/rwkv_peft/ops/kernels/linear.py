@@ -12,24 +12,21 @@ from torch import Tensor
 from rwkv_peft.ops.dropout import Dropout
 from rwkv_peft.ops.kernels.gates import square_, times_slope
 from rwkv_peft.ops.kernels.low_rank import project_down, project_down_backward
-from rwkv_peft.ops.kernels.matmul import Branch, choose_tiling, matmul
-from rwkv_peft.ops.kernels.tiling import Tiling
+from rwkv_peft.ops.kernels.matmul import Branch, matmul, suits_matmul
 from rwkv_peft.ops.linear import LowRank
 from rwkv_peft.ops.matrix import Matrix
 from rwkv_peft.ops.parameters import Gradient, in_dtype
 from rwkv_peft.ops.remake import claim_remake
 
 
-def _tiling(
-    x: Tensor, matrix: Matrix, width: int, branch: Branch | None, activation: bool
-) -> Tiling | None:
+def _uses_matmul(x: Tensor, matrix: Matrix, width: int, branch: Branch | None = None) -> bool:
     rank = len(branch.factor) if branch else 0
-    return None if matrix.multiplies_in_fp8(x) else choose_tiling(x, width, rank, activation)
+    return not matrix.multiplies_in_fp8(x) and suits_matmul(x, width, rank)
 
 
 def _output(x: Tensor, matrix: Matrix, branch: Branch | None, activate: bool) -> Tensor:
-    if tiling := _tiling(x, matrix, matrix.shape[0], branch, activate):
-        return matmul(x, matrix.dense(x.dtype).t(), tiling, branch, square=activate)
+    if _uses_matmul(x, matrix, matrix.shape[0], branch):
+        return matmul(x, matrix.dense(x.dtype).t(), branch, square=activate)
     if branch is None:
         out = matrix.product(x)
     elif matrix.multiplies_in_fp8(x):
@@ -41,8 +38,8 @@ def _output(x: Tensor, matrix: Matrix, branch: Branch | None, activate: bool) ->
 
 def input_gradient(d_out: Tensor, matrix: Matrix, squares: Tensor | None = None) -> Tensor:
     """Of the base product alone. If its input was `squares`, that of what they were made from."""
-    if tiling := _tiling(d_out, matrix, matrix.shape[1], None, squares is not None):
-        return matmul(d_out, matrix.dense(d_out.dtype), tiling, squares=squares)
+    if _uses_matmul(d_out, matrix, matrix.shape[1]):
+        return matmul(d_out, matrix.dense(d_out.dtype), squares=squares)
     d_x = matrix.product(d_out, backward=True)
     return d_x if squares is None else times_slope(d_x, squares)
 
@@ -52,10 +49,10 @@ def _adapted_input_gradient(
 ) -> Tensor:
     """`branch` holds the gradient of `low`, and `down`. Also adds to `d_down`."""
     d_low, down, dropout = branch
-    if tiling := _tiling(d_out, matrix, x.size(1), branch, squares):
+    if _uses_matmul(d_out, matrix, x.size(1), branch):
         if d_down is not None:
             project_down_backward((x, down, d_low, None, d_down), dropout)
-        return matmul(d_out, matrix.dense(x.dtype), tiling, branch, squares=x if squares else None)
+        return matmul(d_out, matrix.dense(x.dtype), branch, squares=x if squares else None)
     # The base product comes last, adding as it goes, unless it cannot.
     base_first = squares or matrix.multiplies_in_fp8(x)
     d_x = input_gradient(d_out, matrix) if base_first else torch.empty_like(x)

@@ -15,10 +15,9 @@ from rwkv_peft.ops.kernels.dropout import dropout_key, kept, mask_arguments
 from rwkv_peft.ops.kernels.gates import slope_at_square, square_positive
 from rwkv_peft.ops.kernels.tiling import Tiling, is_hopper, multiprocessors
 
-# With the share of full speed that each reaches.
-TILINGS = {Tiling(128, 256, 8, 3): 1.0, Tiling(128, 128, 8, 4): 0.85}
-# cuBLAS has more tile shapes to fill the card with, and wins below these shares of full speed.
-_WORTHWHILE_ALONE, _WORTHWHILE_FUSED = 0.9, 0.6
+TILING = Tiling(128, 256, 8, 3)
+# Of the card, over all waves of tiles. Below it, cuBLAS has more tile shapes to fill it with.
+_LEAST_FILL = 0.9
 # In bytes. The copy engine reads only rows that start on a multiple of it.
 _ALIGNMENT = 16
 
@@ -66,7 +65,21 @@ def _store(
         out.store(corner, result.to(out.dtype))
 
 
-@triton.jit(do_not_specialize=["salt", "threshold", "rows", "width", "depth", "rank"])
+@triton.jit
+def _add_step(
+    total: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    corner: tl.tuple,
+    step: int,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    row, column, at = corner[0], corner[1], step * _DEPTH
+    right_tile = right.load([column, at]).T if TRANSPOSED else right.load([at, column])
+    return tl.dot(left.load([row, at]), right_tile, total)
+
+
+@triton.jit(do_not_specialize=["salt", "threshold", "rows", "width", "depth"])
 def matmul_kernel(
     x: tl.tensor,
     matrix: tl.tensor,
@@ -80,66 +93,47 @@ def matmul_kernel(
     rows: int,
     width: int,
     depth: int,
-    rank: int,
+    BRANCH_STEPS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     SQUARE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """One loop takes every step of a program's tiles, so that loads run ahead into the next tile.
-
-    A tile's first steps are the branch's.
-    """
+    """A tile's first steps are the branch's. Without dropout, loads run on into the next tile."""
     if seed is not None:
         key = dropout_key(seed, salt)
-    branch_steps = tl.cdiv(rank, _DEPTH)
-    steps = branch_steps + tl.cdiv(depth, _DEPTH)
+    IN_THE_LOOP: tl.constexpr = BRANCH_STEPS if seed is None else 0
     tiles, stride = tl.cdiv(rows, ROWS) * tl.cdiv(width, COLUMNS), tl.num_programs(0)
-    # Loading is ahead of summing, so each counts the tiles for itself.
-    loading, summing = tl.program_id(0), tl.program_id(0)
-    step, row, column = -1, 0, 0
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for _ in range(tl.cdiv(tiles - loading, stride) * steps):
-        step = tl.where(step == steps - 1, 0, step + 1)
-        if step == 0:
-            row, column = _corner(loading, rows, width, ROWS, COLUMNS)
-            loading += stride
-        left, right, at = x, matrix, (step - branch_steps) * _DEPTH
-        if low is not None:  # noqa: SIM102
-            if step < branch_steps:
-                left, right, at = low, factor, step * _DEPTH
-        right_tile = right.load([column, at]).T if TRANSPOSED else right.load([at, column])
-        total = tl.dot(left.load([row, at]), right_tile, total)
-        last = step == steps - 1
-        # Triton waits for the product only in the first `if` that reads it, so there is just one.
-        if last if seed is None else last | (step == branch_steps - 1):
-            top, edge = _corner(summing, rows, width, ROWS, COLUMNS)
-            if seed is not None:
-                tokens, columns = top + tl.arange(0, ROWS), edge + tl.arange(0, COLUMNS)
-                limit = tl.where(last, -(2**31), threshold)
-                total = tl.where(kept(key, tokens[:, None], columns[None, :], limit), total, 0)
-            if last:
-                _store(out, top, edge, total, squares, SQUARE)
-                total = tl.zeros_like(total)
-                summing += stride
+    # Loading is ahead of storing, so each counts the tiles for itself.
+    storing = tl.program_id(0) - stride
+    for tile in tl.range(tl.program_id(0), tiles, stride, flatten=seed is None):
+        corner = _corner(tile, rows, width, ROWS, COLUMNS)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        if seed is not None:
+            for step in tl.static_range(BRANCH_STEPS):
+                total = _add_step(total, low, factor, corner, step, TRANSPOSED)
+            tokens, columns = corner[0] + tl.arange(0, ROWS), corner[1] + tl.arange(0, COLUMNS)
+            total = tl.where(kept(key, tokens[:, None], columns[None, :], threshold), total, 0)
+        for turn in range(IN_THE_LOOP + tl.cdiv(depth, _DEPTH)):
+            left, right, at = x, matrix, turn - IN_THE_LOOP
+            if IN_THE_LOOP > 0:  # noqa: SIM102
+                if turn < IN_THE_LOOP:
+                    left, right, at = low, factor, turn
+            total = _add_step(total, left, right, corner, at, TRANSPOSED)
+        storing += stride
+        row, column = _corner(storing, rows, width, ROWS, COLUMNS)
+        _store(out, row, column, total, squares, SQUARE)
 
 
-def choose_tiling(x: Tensor, width: int, rank: int, activation: bool) -> Tiling | None:
-    """For `x` `[rows, depth]` times `[depth, width]`. None if cuBLAS should do it."""
+def suits_matmul(x: Tensor, width: int, rank: int) -> bool:
+    """Whether to leave cuBLAS for `x` `[rows, depth]` times `[depth, width]`."""
     rows, depth = x.shape
     aligned = all(size * x.element_size() % _ALIGNMENT == 0 for size in (depth, width, rank))
     if not (aligned and rows and x.element_size() == 2 and is_hopper(x.device)):
-        return None
-    programs = multiprocessors(x.device)
-
-    def share_of_full_speed(tiling: Tiling) -> float:
-        down, across = tiling.grid(rows, width)
-        covered = triton.cdiv(down * across, programs) * programs * tiling.rows * tiling.columns
-        return float(TILINGS[tiling] * rows * width / covered)
-
-    best = max(TILINGS, key=share_of_full_speed)
-    enough = _WORTHWHILE_FUSED if rank or activation else _WORTHWHILE_ALONE
-    return best if share_of_full_speed(best) >= enough else None
+        return False
+    programs, (down, across) = multiprocessors(x.device), TILING.grid(rows, width)
+    tiles = triton.cdiv(down * across, programs) * programs
+    return bool(rows * width >= _LEAST_FILL * tiles * TILING.rows * TILING.columns)
 
 
 def _in_blocks(tensor: Tensor, rows: int, columns: int) -> TensorDescriptor:
@@ -151,7 +145,6 @@ def _in_blocks(tensor: Tensor, rows: int, columns: int) -> TensorDescriptor:
 def matmul(
     x: Tensor,
     matrix: Tensor,
-    tiling: Tiling,
     branch: Branch | None = None,
     *,
     square: bool = False,
@@ -163,12 +156,12 @@ def matmul(
     out = x.new_empty(rows, width)
 
     def operands(left: Tensor, right: Tensor) -> tuple[TensorDescriptor, TensorDescriptor]:
-        block = (_DEPTH.value, tiling.columns)
+        block = (_DEPTH.value, TILING.columns)
         right, block = (right.t(), block[::-1]) if transposed else (right, block)
-        return _in_blocks(left, tiling.rows, _DEPTH.value), _in_blocks(right, *block)
+        return _in_blocks(left, TILING.rows, _DEPTH.value), _in_blocks(right, *block)
 
-    half = (tiling.rows, tiling.columns // 2)
-    down, across = tiling.grid(rows, width)
+    half = (TILING.rows, TILING.columns // 2)
+    down, across = TILING.grid(rows, width)
     matmul_kernel[(min(down * across, multiprocessors(x.device)),)](
         *operands(x, matrix),
         *(operands(branch.low, branch.factor) if branch else (None, None)),
@@ -178,9 +171,9 @@ def matmul(
         rows,
         width,
         depth,
-        len(branch.factor) if branch else 0,
+        triton.cdiv(len(branch.factor), _DEPTH.value) if branch else 0,
         transposed,
         square,
-        **tiling.options,
+        **TILING.options,
     )
     return out
