@@ -1,15 +1,17 @@
 """Compiles kernels for a card that is not there. Needs a process without Triton's interpreter.
 
-    python -m tests.ops.ahead_of_time 86 tests.ops.test_compile:wkv6_bf16
+    python -m tests.ops.ahead_of_time 86 tests.ops.test_compile:launch_wkv6
 
-prints, as JSON, the name, shared memory and miscompiled instructions of every kernel that the named
-functions launch.
+prints, as JSON, the name, shared memory, spilled bytes and miscompiled instructions of every kernel
+that the named functions launch.
 """
 
 import json
 import pkgutil
 import re
+import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -43,6 +45,15 @@ def compiling_for(capability):
         yield compiled
 
 
+def spilled_bytes(kernel):
+    """Of each thread's registers."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
 def broken_descriptors(kernel):
     """Instructions where ptxas 12.8 lost the base of a Hopper product's shared-memory operand.
 
@@ -67,4 +78,5 @@ if __name__ == "__main__":
     with compiling_for(int(sys.argv[1])) as kernels:
         for name in sys.argv[2:]:
             pkgutil.resolve_name(name)()
-    print(json.dumps([(k.name, k.metadata.shared, broken_descriptors(k)) for k in kernels]))
+    facts = [(k.name, k.metadata.shared, spilled_bytes(k), broken_descriptors(k)) for k in kernels]
+    print(json.dumps(facts))

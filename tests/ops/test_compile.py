@@ -32,6 +32,8 @@ from rwkv_peft.ops.wkv7 import Wkv7Parameters, wkv7
 
 # The most shared memory that one block may ask for, in KiB: A100, RTX 30, RTX 40, H100.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227}
+# Bytes a thread, where the launches are only those of released models. Spills cost the most time.
+MOST_SPILLED = {80: 400, 89: 400}
 # The kernels that only some cards use, and the first of those cards.
 FIRST_USED_ON = {"fp8_rows_kernel": 89, "transpose_kernel": 89, "matmul_kernel": 90}
 
@@ -183,8 +185,9 @@ def test_every_kernel_compiles_and_fits(capability):
     )
     assert result.returncode == 0, result.stderr
     compiled = json.loads(result.stdout.splitlines()[-1])
-    for name, shared_memory, miscompiled in compiled:
+    for name, shared_memory, spilled, miscompiled in compiled:
         assert shared_memory <= SHARED_MEMORY[capability] * 1024, name
+        assert spilled <= MOST_SPILLED.get(capability, spilled), name
         assert miscompiled == [], name
     missing = kernels_in_source() - {name for name, *_ in compiled}
     unused = {name for name, first in FIRST_USED_ON.items() if capability < first}

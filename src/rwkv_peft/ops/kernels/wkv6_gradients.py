@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span
-from rwkv_peft.ops.kernels.products import dot
+from rwkv_peft.ops.kernels.products import dot, held_back
 from rwkv_peft.ops.kernels.wkv6_tiles import (
     FROM_START,
     OWN,
@@ -58,7 +58,7 @@ def _value_gradient(
     k, g = load(x.k, keys, dtype), load_log_decay(x, keys, head * S.N + key, dtype)
     to_end = load_mask(masks, TO_END, S)
     written = after_loads(k, count) * decay_over(to_end, g)
-    return dot(written, tl.trans(d_state), dot(tl.trans(scores), dy))
+    return dot(written, tl.trans(held_back(d_state)), dot(tl.trans(held_back(scores)), dy))
 
 
 @triton.jit
@@ -69,9 +69,9 @@ def _across_chunks(
     r, k, v, g, dy = tiles
     dk = dot(v, d_state).to(g.dtype) * decay_over(to_end, g)
     dg = chunk_decay(g, g.shape[0]) * dot(tl.full(v.shape, 1.0, g.dtype), state * d_state)
-    dg = dot(tl.trans(to_end), dk * k, dg)
+    dg = dot(tl.trans(held_back(to_end)), dk * k, dg)
     dr = dot(dy, state).to(g.dtype) * decay_over(from_start, g)
-    return dr, dk, dot(tl.trans(from_start), dr * r, dg)
+    return dr, dk, dot(tl.trans(held_back(from_start)), dr * r, dg)
 
 
 @triton.jit
@@ -83,7 +83,8 @@ def _within_chunk(
     dr, dk, dg = gradients
     row, column = tl.arange(0, S.C)[:, None], tl.arange(0, S.C)[None, :]
     # Mirrored about the diagonal, so that one product per level serves both r and k.
-    d_scores = tl.where(column < row, dot(dy, tl.trans(v)), dot(v, tl.trans(dy)))
+    below, above = dot(dy, tl.trans(held_back(v))), dot(v, tl.trans(held_back(dy)))
+    d_scores = tl.where(column < row, below, above)
     d_bonus = tl.sum(tl.where(column == row, d_scores, 0.0), 1)[:, None].to(g.dtype)
     d_scores = d_scores.to(g.dtype)
     neighbours, is_r, is_k = meet(r, k, 1.0, 0)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span
-from rwkv_peft.ops.kernels.products import dot
+from rwkv_peft.ops.kernels.products import dot, held_back
 from rwkv_peft.ops.kernels.wkv6_tiles import (
     FROM_START,
     TO_MIDDLE,
@@ -65,7 +65,7 @@ def wkv6_output_kernel(
         u = tl.load(x.u + head * S.N + key).to(dtype)[None, :]
         r, k = after_loads(r, count), after_loads(k, count)
         scores += _scores(r, k, u, g, masks, S)
-        total = dot(r * decay_over(from_start, g), tl.trans(state), total)
+        total = dot(r * decay_over(from_start, g), tl.trans(held_back(state)), total)
     causal = tl.where(token[None, :] <= token[:, None], scores, 0.0).to(dtype)
     store(y, values, dot(causal, v, total))
     tl.store(matrix_at(saved_scores, program, token, token, S.C), causal)

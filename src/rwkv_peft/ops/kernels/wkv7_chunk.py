@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from rwkv_peft.ops.kernels.products import dot
+from rwkv_peft.ops.kernels.products import dot, held_back
 from rwkv_peft.ops.kernels.wkv7_tiles import (
     load_keys,
     load_parameter,
@@ -164,7 +164,8 @@ def _recall(
     solved_pairs, other_pairs = pairs(solved, keys, SOLVED), pairs(other, keys, OTHER)
     direct, answer = dot(solved_pairs, values), dot(other_pairs, values)
     if state is not None:
-        direct, answer = dot(solved, tl.trans(state), direct), dot(other, tl.trans(state), answer)
+        by_key = tl.trans(held_back(state))
+        direct, answer = dot(solved, by_key, direct), dot(other, by_key, answer)
     return dot(inverse, direct.to(values.dtype)).to(values.dtype), answer
 
 
@@ -189,4 +190,4 @@ def read_gradients(
 
     d_after is the gradient of the chunk's last state before its closing decay.
     """
-    return _recall(b_, k_, r_, dy, tl.trans(inverse), d_after, "ge", "ge")
+    return _recall(b_, k_, r_, dy, tl.trans(held_back(inverse)), d_after, "ge", "ge")

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span
-from rwkv_peft.ops.kernels.products import dot
+from rwkv_peft.ops.kernels.products import dot, held_back
 from rwkv_peft.ops.kernels.wkv7_chunk import (
     LOG2_E,
     MAX_HALVINGS,
@@ -53,8 +53,10 @@ def _operand_gradients(
     r_, a_, k_, b_ = decayed
     v, dy, u, du = values
     # Products that share a right operand stand together. Before Hopper that nearly halves the time.
-    d_rb, d_ab = pairs(dy, u, "le"), pairs(du, u, "lt")
-    d_rk, d_ak = pairs(dy, v, "le"), pairs(du, v, "lt")
+    right = held_back(u)
+    d_rb, d_ab = pairs(dy, right, "le"), pairs(du, right, "lt")
+    right = held_back(v)
+    d_rk, d_ak = pairs(dy, right, "le"), pairs(du, right, "lt")
     dr_, da_ = dot(dy, before), dot(du, before)
     dr_, da_ = dot(d_rb, b_, dr_), dot(d_ab, b_, da_)
     dr_, da_ = dot(d_rk, k_, dr_), dot(d_ak, k_, da_)

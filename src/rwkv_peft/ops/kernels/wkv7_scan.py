@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
-from rwkv_peft.ops.kernels.products import dot
+from rwkv_peft.ops.kernels.products import dot, held_back
 from rwkv_peft.ops.kernels.wkv7_chunk import (
     chunk_decay,
     gates,
@@ -55,10 +55,10 @@ def wkv7_transition_kernel(
     if dy is None:
         inverse = invert(a_, b_)
         u = reads(r_, a_, k_, v, inverse, None)[0]
-        add = dot(tl.trans(u), b_, dot(tl.trans(v), k_)) * decay
+        add = dot(tl.trans(u), b_, dot(tl.trans(held_back(v)), k_)) * decay
     else:
         du = read_gradients(r_, k_, b_, d_out, inverse, None)[0]
-        add = dot(tl.trans(du), a_, dot(tl.trans(d_out), r_))
+        add = dot(tl.trans(du), a_, dot(tl.trans(held_back(d_out)), r_))
     mix = dot(tl.trans(dot(inverse, a_).to(OPERAND)), b_) * decay
 
     tl.store(maps.decay + cell.to(tl.int64) * S.N + tl.arange(0, S.N)[None, :], decay)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
-from rwkv_peft.ops.kernels.products import dot
+from rwkv_peft.ops.kernels.products import dot, held_back
 from rwkv_peft.ops.kernels.wkv7_chunk import (
     chunk_decay,
     gates,
@@ -94,9 +94,9 @@ def wkv7_output_kernel(
         u, direct = reads(r_, a_, k_, v, inverse, before)
         if saved_u is not None:
             store_values(saved_u, tile, u)
-        store_values(y, tile, dot(pairs(r_, b_, "le"), u, direct))
+        store_values(y, tile, dot(pairs(r_, held_back(b_), "le"), u, direct))
         if not S.SPLIT:
-            state = dot(tl.trans(u), b_, dot(tl.trans(v), k_, state)) * decay
+            state = dot(tl.trans(u), b_, dot(tl.trans(held_back(v)), k_, state)) * decay
     if not S.SPLIT:
         store_state(ends.target, program, state)
 
