@@ -30,12 +30,13 @@ from rwkv_peft.ops.wkv4 import wkv4
 from rwkv_peft.ops.wkv6 import wkv6
 from rwkv_peft.ops.wkv7 import Wkv7Parameters, wkv7
 
-# The most shared memory that one block may ask for, in KiB: A100, RTX 30, RTX 40, H100.
-SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227}
+# The most shared memory that one block may ask for, in KiB: A100, RTX 30, RTX 40, H100, RTX 50.
+SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 # Bytes a thread, where the launches are only those of released models. Spills cost the most time.
 MOST_SPILLED = {80: 400, 89: 400}
-# The kernels that only some cards use, and the first of those cards.
-FIRST_USED_ON = {"fp8_rows_kernel": 89, "transpose_kernel": 89, "matmul_kernel": 90}
+# The kernels that only some cards use, and those cards.
+WITH_FP8 = (89, 90, 120)
+USED_ON = {"fp8_rows_kernel": WITH_FP8, "transpose_kernel": WITH_FP8, "matmul_kernel": (90,)}
 
 
 def leaf(*shape, dtype=torch.bfloat16):
@@ -190,7 +191,7 @@ def test_every_kernel_compiles_and_fits(capability):
         assert spilled <= MOST_SPILLED.get(capability, spilled), name
         assert miscompiled == [], name
     missing = kernels_in_source() - {name for name, *_ in compiled}
-    unused = {name for name, first in FIRST_USED_ON.items() if capability < first}
+    unused = {name for name, cards in USED_ON.items() if capability not in cards}
     assert missing == unused, "add them to LAUNCHES"
 
 
