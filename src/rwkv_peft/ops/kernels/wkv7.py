@@ -25,7 +25,6 @@ class _Sizes(NamedTuple):
     KEYS: tl.constexpr  # channels per program of the key gradient kernel
     SPLIT: tl.constexpr  # see _splits_documents
     STAGES: tl.constexpr  # chunks that the scan has in flight
-    WALK_STAGES: tl.constexpr  # the same for the value gradient kernel
 
 
 class _Ends(NamedTuple):
@@ -119,10 +118,8 @@ class _Launcher:
         self.warps = 8 if self.size > 64 else 4
         self.keys = 64 if self.size > 64 else min(self.size, 32)
         stages = 3 if self.size**2 * self.operand.itemsize <= 8192 else 1
-        # Only Hopper has the shared memory to load a chunk ahead.
-        ahead = not self.split and self.chunk == 64 and is_hopper(r.device)
         self.sizes = _Sizes(
-            *map(tl.constexpr, (self.size, self.chunk, self.keys, self.split, stages, 1 + ahead))
+            *map(tl.constexpr, (self.size, self.chunk, self.keys, self.split, stages))
         )
         self.layout = (bounds, self.documents, self.length, self.heads, self.sizes)
 

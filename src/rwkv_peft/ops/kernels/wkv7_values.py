@@ -123,7 +123,7 @@ def wkv7_value_gradient_kernel(
     if not S.SPLIT:
         d_state = load_state(ends.source, program, S.N)
     chunks = tl.cdiv(tokens, S.C)
-    for done in tl.range(chunks, num_stages=S.WALK_STAGES, disable_licm=True):
+    for done in tl.range(chunks, num_stages=1, disable_licm=True):
         chunk = chunks - 1 - done
         place, count = (start + chunk * S.C) * H + head, tokens - chunk * S.C
         tile, cell = locate(place * S.N, count, H * S.N, S.C, S.N), (slot + chunk) * H + head
