@@ -133,7 +133,11 @@ def compare(version: str, args: argparse.Namespace) -> list[dict[str, Any]]:
     base = random_model(version, args.size)
     programs = {"ours": our_jobs(base), "rwkv": package_jobs(base, args.package_kernels)}
     rows = []
-    for job, amount, warm_up in (("generate", args.tokens, 3), ("eval", args.document, 16)):
+    # A short document would leave the kernels for several chunks to compile while it is timed.
+    for job, amount, warm_up in (
+        ("generate", args.tokens, 3),
+        ("eval", args.document, args.document),
+    ):
         rivals = {name: jobs[job] for name, jobs in programs.items()}
         speeds = tokens_per_second(rivals, amount, warm_up, args.runs)
         rows.append({"model": f"RWKV-{version} {args.size}", "job": job, "tokens": amount} | speeds)

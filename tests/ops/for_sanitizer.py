@@ -1,7 +1,10 @@
 """Launches every recurrence kernel and the matrix product on ragged sizes, with no references.
 
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
-compute-sanitizer --tool memcheck python -m tests.ops.for_sanitizer
+compute-sanitizer --tool memcheck --report-api-errors no python -m tests.ops.for_sanitizer
+
+Triton's loader tries a function attribute that older drivers refuse, and then falls back. Without
+`--report-api-errors no`, each refusal counts as an error.
 """
 
 import sys
