@@ -35,7 +35,10 @@ SHAPES = {
     "1x32768-d4096": Shape(1, 32768, width=4096),
     "packed-8192": Shape(1, 8192, packed=True),
     "8x1024-head128": Shape(8, 1024, head_size=128),
+    "8x1024-repeated": Shape(8, 1024, repeated=True),
 }
+# Version 4 has no heads, and the gradient of a repeated token's key is zero.
+NOT_FOR_VERSION_4 = ("8x1024-head128", "8x1024-repeated")
 PEER, PEER_CORE = "fla", "fla without gates"
 DEVICE, DTYPE = "cuda", torch.bfloat16
 CHECKED_HEADS = 2
@@ -155,7 +158,7 @@ def results_for(
             (version, name)
             for name in group
             for version in versions
-            if version > 4 or SHAPES[name].head_size == 64
+            if version > 4 or name not in NOT_FOR_VERSION_4
         ]
         precompiler.prepare([partial(run_once, *case, contenders) for case in cases])
         for case in cases:

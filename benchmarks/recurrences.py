@@ -23,6 +23,7 @@ class Shape:
     width: int = 2048
     head_size: int = 64
     packed: bool = False
+    repeated: bool = False  # one token fills each row
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ def draw(version: int, shape: Shape, device: str, dtype: torch.dtype) -> Problem
         activations = normal(5)
         activations[1] += decay
         parameters = [zero, zero, uniform(0.5, 1), uniform(0.9, 1.1), uniform(-0.1, 0.1)]
+    if shape.repeated:
+        activations = [x[:, :1].expand_as(x).contiguous() for x in activations]
     bounds = _short_documents(shape.length).to(device) if shape.packed else None
     return Problem(version, activations, parameters, normal(1)[0], bounds)
 

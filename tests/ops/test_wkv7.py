@@ -13,6 +13,7 @@ from tests.accuracy import (
     assert_matches,
     bounds_of,
     document_spans,
+    errors_against,
     outputs_and_gradients,
     relative_rms,
 )
@@ -178,6 +179,15 @@ def test_bf16_on_the_card(length, decays, either_schedule):
 @pytest.mark.parametrize("noise", [0.0, 0.3])
 def test_similar_keys_on_the_card(noise, either_schedule):
     check("triton", with_similar_keys(on_the_card((2, 300, 8, 64), SLOW), noise))
+
+
+@pytest.mark.gpu
+def test_a_repeated_token_on_the_card(either_schedule):
+    """Writing and erasing nearly cancel. Rounding k, kk and kk * alpha alone costs 1.5e-2 here."""
+    inputs = on_the_card((1, 512, 4, 64), (-6, 1))
+    inputs |= {name: inputs[name][:, :1].expand_as(inputs[name]) for name in "rwkva"}
+    errors = errors_against(step_by_step, partial(operator, "triton"), inputs)
+    assert all(error <= 3.5e-2 for error in errors.values()), errors
 
 
 @pytest.mark.gpu

@@ -155,6 +155,7 @@ def _recall(
     state: tl.tensor,
     SOLVED: tl.constexpr,
     OTHER: tl.constexpr,
+    TWO_PARTS: tl.constexpr,
 ) -> tl.tuple:
     """What two sets of queries get from the state (None for zero) and from the chunk's values.
 
@@ -166,15 +167,24 @@ def _recall(
     if state is not None:
         by_key = tl.trans(held_back(state))
         direct, answer = dot(solved, by_key, direct), dot(other, by_key, answer)
-    return dot(inverse, direct.to(values.dtype)).to(values.dtype), answer
+    if TWO_PARTS and values.dtype != tl.float32:
+        high = narrow(direct, values.dtype)
+        low = narrow(direct - widen(high), values.dtype)
+        return dot(inverse, low, dot(inverse, high)).to(values.dtype), answer
+    else:
+        return dot(inverse, direct.to(values.dtype)).to(values.dtype), answer
 
 
 @triton.jit
 def reads(
     r_: tl.tensor, a_: tl.tensor, k_: tl.tensor, v: tl.tensor, inverse: tl.tensor, before: tl.tensor
 ) -> tl.tuple:
-    """u = S a at each step, and the part of y that does not come through u."""
-    return _recall(a_, r_, k_, v, inverse, before, "lt", "le")
+    """u = S a at each step, and the part of y that does not come through u.
+
+    Where a token repeats, the inverse takes differences of sums that grow along the chunk, so
+    those need two bf16 parts. A chunk's map, which has no `before`, adds them up again.
+    """
+    return _recall(a_, r_, k_, v, inverse, before, "lt", "le", before is not None)
 
 
 @triton.jit
@@ -190,4 +200,4 @@ def read_gradients(
 
     d_after is the gradient of the chunk's last state before its closing decay.
     """
-    return _recall(b_, k_, r_, dy, tl.trans(held_back(inverse)), d_after, "ge", "ge")
+    return _recall(b_, k_, r_, dy, tl.trans(held_back(inverse)), d_after, "ge", "ge", False)
