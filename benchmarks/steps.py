@@ -62,7 +62,7 @@ def plan_case(case: Case, folder: Path, steps: int, layers: int | None) -> RunPl
     shape = MODELS[case.model]
     shape = replace(shape, n_layer=layers or shape.n_layer)
     weights = RandomWeights(shape, "cuda" if torch.cuda.is_available() else "cpu")
-    base = ModelFile(Path("random"), shape, weights)
+    base = ModelFile(Path("random"), shape, weights, torch.bfloat16)
     return plan_run(settings, plan_weights(base, settings.method))
 
 

@@ -127,6 +127,23 @@ def test_the_dense_model_never_exists_whole(peft, quant):
     assert sizes == [(n, p.shape, p.dtype) for n, p in model.named_parameters()]
 
 
+@pytest.mark.parametrize(
+    ("peft", "last", "expected"),
+    [
+        ("lora", torch.bfloat16, torch.bfloat16),
+        ("lora", torch.float16, torch.float32),
+        ("pissa", torch.bfloat16, torch.float32),
+    ],
+)
+def test_4_bit_scales_are_as_small_as_keeps_them_exact(tmp_path, peft, last, expected):
+    tensors = {name: t.bfloat16() for name, t in random_tensors(tiny_shape("7")).items()}
+    tensors["blocks.1.ffn.value.weight"] = tensors["blocks.1.ffn.value.weight"].to(last)
+    torch.save(tensors, tmp_path / "base.pth")
+    path, tuned = saved_run(tmp_path / "run", tmp_path / "base.pth", peft=peft, quant="nf4")
+    for model in (tuned.model, load(tmp_path / "base.pth", path)):
+        assert {layer.scales.dtype for layer in model.linears().values()} == {expected}
+
+
 @pytest.mark.parametrize("quant", ["int8", "nf4", "fp4", "fp8"])
 def test_no_dequantized_weight_is_kept_for_backward(base, quant, monkeypatch):
     model = tune(base, peft="lora", lora_parts=("att", "ffn"), quant=quant).model

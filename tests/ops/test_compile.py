@@ -96,7 +96,8 @@ def launch_host_rows():
 def launch_dequantize():
     for name in ["nf4", "int8", *["fp8"] * (torch.cuda.get_device_capability() >= (8, 9))]:
         weight_format, shape = WeightFormat(name, fused=True), (2048, 7168)
-        weight_format.dequantize(*weight_format.empty(shape, "meta"), shape, torch.bfloat16)
+        weight = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        weight_format.dequantize(*weight_format.empty(weight), shape, torch.bfloat16)
 
 
 def launch_mixes():

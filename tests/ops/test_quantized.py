@@ -33,6 +33,14 @@ def test_4_bit_formats_are_those_of_bitsandbytes(name, shape):
     torch.testing.assert_close(round_trip(name, weight), expected, rtol=1e-4, atol=0)
 
 
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_scales_lose_nothing(name, dtype):
+    weight = weight_of((33, 100)).to(dtype)
+    assert WeightFormat(name).quantize(weight)[1].dtype == (dtype if "4" in name else torch.float32)
+    assert torch.equal(round_trip(name, weight), round_trip(name, weight.float()))
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_int8_is_within_half_a_step_of_each_row(shape):
     weight = weight_of(shape)
@@ -62,12 +70,13 @@ def test_a_zero_matrix_stays_zero(name):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("shape", [(7, 9), (3, 2100), (80, 128)])
-def test_kernel_equals_the_reference(name, shape, device):
+@pytest.mark.parametrize("source", [torch.float32, torch.bfloat16])
+def test_kernel_equals_the_reference(name, shape, source, device):
     if name == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this card has no fp8")
     # The interpreter truncates to bf16 instead of rounding.
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    packed, scales = WeightFormat(name).quantize(weight_of(shape).to(device))
+    packed, scales = WeightFormat(name).quantize(weight_of(shape).to(device, source))
     actual = WeightFormat(name, fused=True).dequantize(packed, scales, shape, dtype)
     assert torch.equal(actual, WeightFormat(name).dequantize(packed, scales, shape, dtype))
 

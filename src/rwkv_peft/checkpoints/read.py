@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ class ModelFile:
     path: Path
     shape: ModelShape
     tensors: Mapping[str, Tensor]
+    linear_dtype: torch.dtype = torch.float32  # holds every block's linear layers exactly
 
     @cached_property
     def fingerprint(self) -> str:
@@ -60,7 +61,9 @@ def open_model(spec: str | Path) -> ModelFile:
         shape = ModelShape.from_tensors({name: tuple(t.shape) for name, t in tensors.items()})
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    return ModelFile(path, shape, tensors)
+    weights = (t for n, t in tensors.items() if n.startswith("blocks.") and n.endswith(".weight"))
+    dtypes = (weight.dtype for weight in weights if weight.ndim == 2)
+    return ModelFile(path, shape, tensors, reduce(torch.promote_types, dtypes))
 
 
 def holds_model(tensors: Mapping[str, Tensor]) -> bool:

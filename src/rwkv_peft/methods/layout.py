@@ -34,6 +34,7 @@ class Layout:
     trained: frozenset[str] = frozenset()
     dropout: float = 0.0
     meft: Meft | None = None
+    source_dtype: torch.dtype = torch.float32  # of what is quantized; PiSSA's residuals are fp32
 
     def skeleton(self, dtype: torch.dtype, backend: Backend = "torch") -> RWKV:
         """The model on the meta device, every tensor in its final shape and dtype."""
@@ -55,7 +56,7 @@ class Layout:
         if self.quant != "none":
             for layer in model.linears().values():
                 layer.format = WeightFormat(self.quant, model.fused)
-                packed, layer.scales = layer.format.empty(layer.weight.shape, "meta")
+                packed, layer.scales = layer.format.empty(layer.weight.to(self.source_dtype))
                 _assign(layer, "weight", packed, trained=False)
         return model
 

@@ -1,5 +1,7 @@
 """A model for evaluation and generation: a base, with or without an adapter."""
 
+from dataclasses import replace
+
 import torch
 
 from rwkv_peft.checkpoints.read import ModelFile, open_model
@@ -35,6 +37,8 @@ def load_for_inference(
     else:
         adapted = tuple(saved.linears)
         layout = Layout(base.shape, saved.adapter, adapted, states, saved.quant, meft=saved.meft)
+        if saved.start is None:
+            layout = replace(layout, source_dtype=base.linear_dtype)
         model = layout.skeleton(dtype, backend)
         load_weights(model, overlay(saved.tensors, base.tensors), saved.start, device)
     return model.eval()

@@ -167,6 +167,8 @@ def _plan(
     loaded = _continued(settings, base)
     start = _given_start(settings, base, loaded)
     layout = replace(_layout(shape, settings, loaded, start, untrained), dropout=dropout)
+    if base and settings.peft != "pissa":
+        layout = replace(layout, source_dtype=base.linear_dtype)
     if loaded and (resting := _parts(set(loaded.tensors) - layout.trained)):
         _log.info("Not trained now, but kept from --lora_load: %s tensors.", ", ".join(resting))
     if settings.peft in defaults.ADAPTER_METHODS and not layout.adapted:

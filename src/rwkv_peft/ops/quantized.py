@@ -33,23 +33,27 @@ _CELLS = 512
 @dataclass(frozen=True)
 class WeightFormat:
     """int8 and fp8: packed `[out, in]`, scales `[out]`. nf4 and fp4: packed uint8 `[blocks, 32]`
-    with the earlier value in the high half of a byte, scales `[blocks]`. Scales are fp32.
+    with the earlier value in the high half of a byte, scales `[blocks]`.
+
+    Scales are fp32, but a block's is the size of one of its weights, and a 16-bit matrix
+    keeps it exactly in its own dtype.
     """
 
     name: str
     fused: bool = False
 
-    def empty(self, shape: Sequence[int], device: torch.device | str) -> tuple[Tensor, Tensor]:
-        """Uninitialised (packed, scales) for a matrix of this shape."""
+    def empty(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Uninitialised (packed, scales) for a matrix of this shape, dtype and device."""
+        scale_dtype = torch.float32
         if self.name in _LEVELS:
-            size, dtype = (-(-math.prod(shape) // BLOCK), BLOCK // 2), torch.uint8
+            packed = like.new_empty(-(-like.numel() // BLOCK), BLOCK // 2, dtype=torch.uint8)
+            scale_dtype = like.dtype if like.element_size() == 2 else scale_dtype
         else:
-            size, dtype = (shape[0], shape[1]), _ROW_FORMATS[self.name][0]
-        packed = torch.empty(size, dtype=dtype, device=device)
-        return packed, torch.empty(size[0], dtype=torch.float32, device=device)
+            packed = like.new_empty(like.shape, dtype=_ROW_FORMATS[self.name][0])
+        return packed, like.new_empty(len(packed), dtype=scale_dtype)
 
     def quantize(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        packed, scales = self.empty(weight.shape, weight.device)
+        packed, scales = self.empty(weight)
         self.quantize_into(weight, packed, scales)
         return packed, scales
 

@@ -19,7 +19,7 @@ def unpack_blocks_kernel(words, scales, levels, out, count, WORDS: tl.constexpr)
     place = tl.arange(0, 8)[None, :]
     inside = word < count
     bits = tl.load(words + word, mask=inside, other=0)
-    scale = tl.load(scales + word // 8, mask=inside, other=0.0)
+    scale = tl.load(scales + word // 8, mask=inside, other=0.0).to(tl.float32)
     # Bytes are little-endian, and the earlier value is in a byte's high half.
     code = (bits >> ((place ^ 1) * 4)) & 15
     values = tl.load(levels + code) * scale
