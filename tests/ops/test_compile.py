@@ -146,7 +146,7 @@ def launch_fp8():
     from rwkv_peft.ops.kernels.fp8 import fp8_product
 
     if torch.cuda.get_device_capability() >= (8, 9):
-        packed = WeightFormat("fp8", fused=True).empty((7168, 2048), "meta")
+        packed = WeightFormat("fp8", fused=True).empty(torch.empty(7168, 2048, device="meta"))
         fp8_product(leaf(1024, 7168).detach(), *packed, backward=True)
 
 
