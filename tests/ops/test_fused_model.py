@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -84,3 +85,18 @@ def test_fused_equals_reference(version, method, case, device):
     errors = {name: relative_rms(actual[name], expected[name]) for name in expected}
     assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
     assert correct.item() == expected_correct.item()
+
+
+@pytest.mark.parametrize(("rank", "passes"), [(1, 1), (2, 2)])
+def test_a_recomputed_block_projects_down_once_if_the_rank_is_small(rank, passes, device):
+    from rwkv_peft.ops.kernels import linear
+
+    tensors = random_tensors(tiny_shape("7", 1, n_embd=32, vocab_size=77, head_size=16, dim_ffn=64))
+    reference, fused = model_from(tensors, torch.float64), model_from(tensors, device=device)
+    fused.__class__ = AllFused
+    for model in (reference, fused):
+        add_lora(model, rank, 0.25)
+    with mock.patch.object(linear, "project_down", wraps=linear.project_down) as project_down:
+        actual, expected = (results(model, "recomputed")[0] for model in (fused, reference))
+    assert project_down.call_count == passes * len(fused.linears())
+    assert all(relative_rms(actual[name], expected[name]) < 1e-4 for name in expected)

@@ -84,7 +84,7 @@ class Block(nn.Module):
             x,
             first_values,
             state,
-            replace(context, remake=False),
+            replace(context, remake=False, memos={}),
             use_reentrant=False,
             preserve_rng_state=False,
         )

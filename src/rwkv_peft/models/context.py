@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from rwkv_peft.ops.backend import Backend
 from rwkv_peft.ops.dropout import Dropout
@@ -19,6 +19,7 @@ class Context:
     seed: Tensor | None  # None turns dropout off
     carry: bool  # whether the caller wants the final state
     remake: bool = True  # whether mixed inputs are made again in backward instead of stored
+    memos: dict[nn.Module, list[Tensor]] | None = None  # in a recomputed block: `LowRank.memo`
 
     def dropout(self, probability: float, salt: int) -> Dropout | None:
         if self.seed is None or probability == 0:

@@ -12,6 +12,10 @@ from rwkv_peft.ops.matrix import Matrix, Packing
 if TYPE_CHECKING:
     from rwkv_peft.ops.quantized import WeightFormat
 
+# A recomputed block keeps its adapters' products if their rank is at most 1/32 of its width.
+# Eight of them then add at most a quarter to the input that it keeps anyway.
+_MEMO_RATIO = 32
+
 
 class Adapter(Protocol):
     """Reads its parameters, which sit on the layer itself so that names match the files."""
@@ -47,6 +51,9 @@ class Linear(nn.Module):
         if self.adapter is not None:
             low_rank = self.adapter.low_rank(self)
             dropout = context.dropout(low_rank.dropout, self.dropout_salt)
+            narrow = len(low_rank.down) * _MEMO_RATIO <= min(self.in_features, self.out_features)
+            if narrow and context.memos is not None:
+                low_rank = low_rank._replace(memo=context.memos.setdefault(self, []))
         return adapted_linear(
             x,
             self.matrix(),

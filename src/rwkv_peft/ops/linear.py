@@ -15,12 +15,17 @@ _MAX_FUSED_RANK_BYTES = 512
 
 
 class LowRank(NamedTuple):
-    """The branch `scale * up @ down @ dropout(x)`, with `down` `[r, in]` and `up` `[out, r]`."""
+    """The branch `scale * up @ down @ dropout(x)`, with `down` `[r, in]` and `up` `[out, r]`.
+
+    `memo` is for a pass that will be repeated exactly. The kernels leave their `[rows, r]` product
+    in it, and take that back the next time.
+    """
 
     down: Tensor
     up: Tensor
     scale: float = 1.0
     dropout: float = 0.0
+    memo: list[Tensor] | None = None
 
 
 def linear(x: Tensor, matrix: Matrix, *, mostly_zero: bool = False) -> Tensor:

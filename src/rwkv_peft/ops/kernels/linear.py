@@ -80,12 +80,18 @@ class _FusedLinear(torch.autograd.Function):
         matrix: Matrix,
         scale: float,
         dropout: Dropout | None,
+        memo: list[Tensor] | None,
         activate: bool,
         activated: bool,
     ) -> Tensor:
         rows, branch = x.flatten(0, -2), None
         if down is not None and up is not None:
-            low = project_down(rows, in_dtype(down, x.dtype).contiguous(), scale, dropout)
+            if memo:
+                low = memo.pop()
+            else:
+                low = project_down(rows, in_dtype(down, x.dtype).contiguous(), scale, dropout)
+                if memo is not None:
+                    memo.append(low)
             branch = Branch(low, in_dtype(up, x.dtype).t())
         out = _output(rows, matrix, branch, activate).view(*x.shape[:-1], -1)
         ctx.output_slope, ctx.input_slope = activate, activated and _take_over_slope(x)
@@ -125,7 +131,7 @@ class _FusedLinear(torch.autograd.Function):
             d_weight() if d_weight else None,
             d_down.result if d_down else None,
             d_up() if d_up else None,
-            *[None] * 5,
+            *[None] * 6,
         )
 
 
@@ -137,9 +143,9 @@ def fused_linear(
     activate: bool,
     activated: bool,
 ) -> Tensor:
-    down, up, scale = low_rank[:3] if low_rank else (None, None, 1.0)
+    down, up, scale, _, memo = low_rank or (None, None, 1.0, 0.0, None)
     scale /= 1 - dropout.probability if dropout else 1
     out: Tensor = _FusedLinear.apply(
-        x, matrix.weight, down, up, matrix, scale, dropout, activate, activated
+        x, matrix.weight, down, up, matrix, scale, dropout, memo, activate, activated
     )
     return out
