@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_cuda
 
 from rwkv_peft.ops.dropout import MULTIPLIERS, SALT_STRIDE, Dropout
 
@@ -24,9 +25,34 @@ def dropout_key(seed: tl.tensor, salt: int) -> tl.tensor:
 
 
 @triton.jit
+def _row_hashes(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    return _hash(key + 2 * tokens.to(tl.int32)) | 1
+
+
+@triton.jit
+def _column_hashes(key: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    return _hash(key + 2 * columns + 1) | 1
+
+
+@triton.jit
 def kept(key: tl.tensor, tokens: tl.tensor, columns: tl.tensor, threshold: int) -> tl.tensor:
-    row_hashes = _hash(key + 2 * tokens.to(tl.int32)) | 1
-    return row_hashes * (_hash(key + 2 * columns + 1) | 1) >= threshold
+    return _row_hashes(key, tokens) * _column_hashes(key, columns) >= threshold
+
+
+@triton.jit
+def kept_in_tile(
+    key: tl.tensor, corner: tl.tuple, threshold: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """`kept` for a tile on tensor cores, where each thread would hash a quarter of the columns.
+
+    A move that Triton cannot see through has them hashed once and shared.
+    """
+    hashes = _column_hashes(key, corner[1] + tl.arange(0, COLUMNS))
+    if is_cuda():
+        hashes = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [hashes], tl.int32, is_pure=False, pack=1
+        )
+    return _row_hashes(key, corner[0] + tl.arange(0, ROWS))[:, None] * hashes[None, :] >= threshold
 
 
 def mask_arguments(dropout: Dropout | None) -> tuple[Tensor | None, int, int]:

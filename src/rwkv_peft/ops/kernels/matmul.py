@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rwkv_peft.ops.dropout import Dropout
-from rwkv_peft.ops.kernels.dropout import dropout_key, kept, mask_arguments
+from rwkv_peft.ops.kernels.dropout import dropout_key, kept_in_tile, mask_arguments
 from rwkv_peft.ops.kernels.gates import slope_at_square, square_positive
 from rwkv_peft.ops.kernels.tiling import Tiling, is_hopper, multiprocessors
 
@@ -46,37 +46,18 @@ def _corner(
 
 @triton.jit
 def _store(
-    out: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    total: tl.tensor,
-    squares: tl.tensor,
-    SQUARE: tl.constexpr,
+    out: tl.tensor, corner: tl.tuple, total: tl.tensor, squares: tl.tensor, SQUARE: tl.constexpr
 ) -> None:
     """By halves, which is what shared memory has room for."""
     HALF: tl.constexpr = total.shape[1] // 2
     halves = tl.split(total.reshape(total.shape[0], 2, HALF).permute(0, 2, 1))
     for half in tl.static_range(2):
-        result, corner = halves[half], [row, column + half * HALF]
+        result, place = halves[half], [corner[0], corner[1] + half * HALF]
         if SQUARE:
             result = square_positive(result)
         if squares is not None:
-            result *= slope_at_square(squares.load(corner))
-        out.store(corner, result.to(out.dtype))
-
-
-@triton.jit
-def _add_step(
-    total: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-    corner: tl.tuple,
-    step: int,
-    TRANSPOSED: tl.constexpr,
-) -> tl.tensor:
-    row, column, at = corner[0], corner[1], step * _DEPTH
-    right_tile = right.load([column, at]).T if TRANSPOSED else right.load([at, column])
-    return tl.dot(left.load([row, at]), right_tile, total)
+            result *= slope_at_square(squares.load(place))
+        out.store(place, result.to(out.dtype))
 
 
 @triton.jit(do_not_specialize=["salt", "threshold", "rows", "width", "depth"])
@@ -99,30 +80,38 @@ def matmul_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A tile's first steps are the branch's. Without dropout, loads run on into the next tile."""
+    """One loop takes the steps of all its tiles, so that loads run on from one tile to the next.
+
+    A tile's first steps are the branch's. Triton's own `flatten` would store the result of the
+    branch that masks, and ptxas then waits after every product.
+    """
     if seed is not None:
         key = dropout_key(seed, salt)
-    IN_THE_LOOP: tl.constexpr = BRANCH_STEPS if seed is None else 0
     tiles, stride = tl.cdiv(rows, ROWS) * tl.cdiv(width, COLUMNS), tl.num_programs(0)
-    # Loading is ahead of storing, so each counts the tiles for itself.
-    storing = tl.program_id(0) - stride
-    for tile in tl.range(tl.program_id(0), tiles, stride, flatten=seed is None):
-        corner = _corner(tile, rows, width, ROWS, COLUMNS)
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        if seed is not None:
-            for step in tl.static_range(BRANCH_STEPS):
-                total = _add_step(total, low, factor, corner, step, TRANSPOSED)
-            tokens, columns = corner[0] + tl.arange(0, ROWS), corner[1] + tl.arange(0, COLUMNS)
-            total = tl.where(kept(key, tokens[:, None], columns[None, :], threshold), total, 0)
-        for turn in range(IN_THE_LOOP + tl.cdiv(depth, _DEPTH)):
-            left, right, at = x, matrix, turn - IN_THE_LOOP
-            if IN_THE_LOOP > 0:  # noqa: SIM102
-                if turn < IN_THE_LOOP:
-                    left, right, at = low, factor, turn
-            total = _add_step(total, left, right, corner, at, TRANSPOSED)
-        storing += stride
-        row, column = _corner(storing, rows, width, ROWS, COLUMNS)
-        _store(out, row, column, total, squares, SQUARE)
+    last = BRANCH_STEPS + tl.cdiv(depth, _DEPTH) - 1
+    # Loading is ahead of multiplying, so each counts the tiles for itself.
+    loading, multiplying = tl.program_id(0), tl.program_id(0)
+    step, row, column = last, 0, 0
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for _ in range(tl.cdiv(tiles - loading, stride) * (last + 1)):
+        step = tl.where(step == last, 0, step + 1)
+        if step == 0:
+            row, column = _corner(loading, rows, width, ROWS, COLUMNS)
+            loading += stride
+        left, right, at = x, matrix, (step - BRANCH_STEPS) * _DEPTH
+        if BRANCH_STEPS > 0:  # noqa: SIM102
+            if step < BRANCH_STEPS:
+                left, right, at = low, factor, step * _DEPTH
+        right_tile = right.load([column, at]).T if TRANSPOSED else right.load([at, column])
+        total = tl.dot(left.load([row, at]), right_tile, total)
+        if step == last:
+            _store(out, _corner(multiplying, rows, width, ROWS, COLUMNS), total, squares, SQUARE)
+            multiplying += stride
+            total = tl.zeros_like(total)
+        elif seed is not None:  # noqa: SIM102
+            if step == BRANCH_STEPS - 1:
+                corner = _corner(multiplying, rows, width, ROWS, COLUMNS)
+                total = tl.where(kept_in_tile(key, corner, threshold, ROWS, COLUMNS), total, 0)
 
 
 def suits_matmul(x: Tensor, width: int, rank: int) -> bool:
