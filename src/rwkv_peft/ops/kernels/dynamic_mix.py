@@ -41,7 +41,7 @@ _TILINGS = {
         Tiling(64, 64, 4, 2, 256), Tiling(64, 32, 4, 3, 256), Tiling(32, 64, 4, 2, 256)
     ),
     (True, True): _Tilings(
-        Tiling(32, 64, 4, 2, 384), Tiling(64, 32, 4, 2, 256), Tiling(64, 32, 4, 2, 256)
+        Tiling(64, 128, 8, 2, 256), Tiling(64, 32, 4, 2, 256), Tiling(64, 32, 4, 2, 256)
     ),
     (False, False): _Tilings(
         Tiling(32, 64, 4, 3, 384), Tiling(64, 16, 4, 3, 256), Tiling(32, 64, 4, 2, 256)

@@ -16,7 +16,7 @@ from rwkv_peft.ops.kernels.tiling import Tiling, is_hopper, padded
 FORWARD = Tiling(32, 128, stages=3, programs=256)
 BACKWARD = Tiling(32, 64, stages=3, programs=512)
 SQUARED_BACKWARD = Tiling(32, 64, stages=3, programs=1024)
-DOWN_ONLY_BACKWARD = Tiling(64, 64, stages=3, programs=256)
+DOWN_ONLY_BACKWARD = Tiling(64, 64, stages=4, programs=256)
 # For ranks above 128 on Hopper.
 WIDE_FORWARD = Tiling(64, 32, stages=4, programs=128)
 WIDE_BACKWARD = Tiling(32, 64, stages=3, programs=256)
