@@ -101,7 +101,8 @@ def launch_dequantize():
 
 
 def launch_mixes():
-    for rank in [32, *[64] * (torch.cuda.get_device_capability() in [(8, 6), (9, 0)])]:
+    # Rank 128 would not fit, so it must be left to torch.
+    for rank in [32, 128, *[64] * (torch.cuda.get_device_capability() in [(8, 6), (9, 0)])]:
         vectors = [leaf(2048, dtype=torch.float32) for _ in range(8)]
         x, standardised = standardise(leaf(8, 128, 2048), leaf(8, 128, 2048), fused=True)
         first = torch.empty(8, 128, dtype=torch.bool, device="meta")

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from rwkv_peft.ops.norms import Affine
 
+# The released models' largest. Beyond it the kernels' tiles outgrow shared memory.
+_MAX_FUSED_RANK = 64
+
 
 class Shifted(NamedTuple):
     """The input of a half block: `h = affine(standardised)` `[B, T, D]`, and what precedes it.
@@ -58,7 +61,7 @@ def dynamic_token_mix(
     With `z = tanh(mix(probe) @ down)` cut into one part for each amount, amount `c` grows by
     `z_c @ up[c]`. `down` is `[D, C * r]` and `up` is `[C, r, D]`.
     """
-    if fused:
+    if fused and up.size(1) <= _MAX_FUSED_RANK:
         from rwkv_peft.ops.kernels.dynamic_mix import fused_dynamic_token_mix
 
         return fused_dynamic_token_mix(x, probe, amounts, down, up)
