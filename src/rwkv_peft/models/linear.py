@@ -51,8 +51,7 @@ class Linear(nn.Module):
         if self.adapter is not None:
             low_rank = self.adapter.low_rank(self)
             dropout = context.dropout(low_rank.dropout, self.dropout_salt)
-            narrow = len(low_rank.down) * _MEMO_RATIO <= min(self.in_features, self.out_features)
-            if narrow and context.memos is not None:
+            if context.memos is not None and self._is_narrow(low_rank):
                 low_rank = low_rank._replace(memo=context.memos.setdefault(self, []))
         return adapted_linear(
             x,
@@ -63,3 +62,6 @@ class Linear(nn.Module):
             activated=activated,
             fused=context.fused,
         )
+
+    def _is_narrow(self, low_rank: LowRank) -> bool:
+        return len(low_rank.down) * _MEMO_RATIO <= min(self.in_features, self.out_features)

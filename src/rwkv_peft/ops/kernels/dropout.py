@@ -6,6 +6,7 @@ from torch import Tensor
 from triton.language.target_info import is_cuda
 
 from rwkv_peft.ops.dropout import MULTIPLIERS, SALT_STRIDE, Dropout
+from rwkv_peft.ops.kernels.products import opaque
 
 _FIRST, _SECOND = map(tl.constexpr, MULTIPLIERS)
 _SALT_STRIDE = tl.constexpr(SALT_STRIDE)
@@ -45,13 +46,11 @@ def kept_in_tile(
 ) -> tl.tensor:
     """`kept` for a tile on tensor cores, where each thread would hash a quarter of the columns.
 
-    A move that Triton cannot see through has them hashed once and shared.
+    An opaque move has them hashed once and shared.
     """
     hashes = _column_hashes(key, corner[1] + tl.arange(0, COLUMNS))
     if is_cuda():
-        hashes = tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r", [hashes], tl.int32, is_pure=False, pack=1
-        )
+        hashes = opaque(hashes)
     return _row_hashes(key, corner[0] + tl.arange(0, ROWS))[:, None] * hashes[None, :] >= threshold
 
 

@@ -18,14 +18,21 @@ def _multiplies_from_registers() -> bool:
 
 
 @triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """The same values, through a move that Triton can neither see through nor repeat."""
+    PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+    return tl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=PACK
+    )
+
+
+@triton.jit
 def held_back(tile: tl.tensor) -> tl.tensor:
     """The same tile, for a product that transposes it long after it was made.
 
     Triton transposes a tile where it is made. As a right operand it is then whole in every warp,
-    64 registers a thread, until its product. A move that Triton cannot see through delays that.
+    64 registers a thread, until its product. An opaque move delays that.
     """
     if _multiplies_from_registers() and tile.dtype != tl.float32:
-        tile = tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, is_pure=False, pack=2
-        )
+        tile = opaque(tile)
     return tile

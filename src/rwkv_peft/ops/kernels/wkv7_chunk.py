@@ -20,6 +20,7 @@ from rwkv_peft.ops.kernels.wkv7_tiles import (
     narrow,
     triangle,
     triangle_of_ones,
+    two_parts,
     widen,
 )
 from rwkv_peft.ops.wkv7 import MAX_LOG_DECAY
@@ -168,8 +169,7 @@ def _recall(
         by_key = tl.trans(held_back(state))
         direct, answer = dot(solved, by_key, direct), dot(other, by_key, answer)
     if TWO_PARTS and values.dtype != tl.float32:
-        high = narrow(direct, values.dtype)
-        low = narrow(direct - widen(high), values.dtype)
+        high, low = two_parts(direct, values.dtype)
         return dot(inverse, low, dot(inverse, high)).to(values.dtype), answer
     else:
         return dot(inverse, direct.to(values.dtype)).to(values.dtype), answer

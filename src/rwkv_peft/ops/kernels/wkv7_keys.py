@@ -23,9 +23,9 @@ from rwkv_peft.ops.kernels.wkv7_tiles import (
     load_per_token,
     load_values,
     locate,
-    narrow,
     store_keys,
     triangle_of_ones,
+    two_parts,
     widen,
 )
 
@@ -33,11 +33,11 @@ from rwkv_peft.ops.kernels.wkv7_tiles import (
 @triton.jit
 def _add_sums_to_end(total: tl.tensor, x: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
     """Add the sum of x from each token on. Its terms nearly cancel, so bf16 takes two parts."""
-    high = narrow(x, OPERAND)
     if tl.float32 == OPERAND:
-        return dot(triangle_of_ones(high, "ge"), high, total)
+        return dot(triangle_of_ones(x, "ge"), x, total)
     else:
-        parts = tl.join(high, narrow(x - widen(high), OPERAND)).permute(0, 2, 1)
+        high, low = two_parts(x, OPERAND)
+        parts = tl.join(high, low).permute(0, 2, 1)
         wide = parts.reshape(x.shape[0], 2 * x.shape[1])
         return total + tl.sum(dot(triangle_of_ones(wide, "ge"), wide).reshape(parts.shape), 1)
 

@@ -40,6 +40,13 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def two_parts(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """An fp32 tile rounded to 16 bits, and what that rounding left over."""
+    high = narrow(x, DTYPE)
+    return high, narrow(x - widen(high), DTYPE)
+
+
+@triton.jit
 def triangle(x: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
     """Zero x except where its column is "lt", "le", "ge" or "gt" its row."""
     token = tl.arange(0, x.shape[0])
