@@ -40,6 +40,17 @@ def base(request, tmp_path_factory):
     return job.model
 
 
+@pytest.fixture(params=["cuBLAS", "ours"])
+def either_product(request, monkeypatch):
+    """So small a model fills too little of the card to get our own product unasked."""
+    if request.param == "ours":
+        from rwkv_peft.ops.kernels import matmul
+
+        if not matmul.is_hopper(torch.device("cuda")):
+            pytest.skip("needs a Hopper card")
+        monkeypatch.setattr(matmul, "_LEAST_FILL", 0)
+
+
 def both_paths(base, place, flags):
     """The same fine-tuning on Python code, fast and plain."""
     code = place / "code.txt"
@@ -59,7 +70,9 @@ def test_triton_learns_and_tracks_the_fp32_loss_at_every_step(base, tmp_path, ca
 
 
 @pytest.mark.parametrize("method", [LORA, STATE], ids=["lora", "state"])
-def test_three_hundred_fast_steps_end_at_the_plain_held_out_loss(base, tmp_path, caplog, method):
+def test_three_hundred_fast_steps_end_at_the_plain_held_out_loss(
+    base, tmp_path, caplog, method, either_product
+):
     fast, plain = both_paths(base, tmp_path, f"{method} --epoch_steps 300")
     assert "without CUDA graphs" not in caplog.text
     assert fast.column("val_loss")[-1] == pytest.approx(plain.column("val_loss")[-1], rel=0.005)
