@@ -232,7 +232,7 @@ def test_held_out_tokens_are_never_trained_on(tmp_path, dataload, length):
     data = training(prefix, **flags)
     trained = {t for i, targets in rows_of(data.train, range(len(data.train))) for t in i + targets}
     held = {t for batch in data.validation.batches() for t in batch.tokens.flatten().tolist()}
-    assert trained & held <= {0} and trained | held == set(range(1001))
+    assert trained & held <= {0} and (trained | held) - {0} == set(range(1, 1001))
     assert len(held) == pytest.approx(200, abs=2)
 
 

@@ -15,6 +15,7 @@ import torch
 
 from rwkv_peft.ops.dropout import Dropout
 from rwkv_peft.ops.kernels.matmul import Branch, matmul
+from rwkv_peft.ops.kernels.wkv7_cancellation import RULES, Rule
 from tests.accuracy import outputs_and_gradients
 from tests.ops import test_cuda_wkv
 
@@ -32,6 +33,8 @@ def triton():
     for version in range(4, 8):
         recurrence("triton", version)
     with mock.patch("rwkv_peft.ops.kernels.wkv7._splits_documents", return_value=False):
+        recurrence("triton", 7)
+    with mock.patch.dict(RULES, y=Rule(1, 0), da=Rule(1, 0)):  # all is redone
         recurrence("triton", 7)
 
 

@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -13,7 +14,6 @@ from tests.accuracy import (
     assert_matches,
     bounds_of,
     document_spans,
-    errors_against,
     outputs_and_gradients,
     relative_rms,
 )
@@ -67,6 +67,13 @@ def with_similar_keys(inputs, noise):
     return inputs | {"k": inputs["k"][:, :1] + noise * inputs["k"]}
 
 
+def in_a_cycle(inputs, period, noise=0.0):
+    """The first tokens over and over, each time with some noise. Writing and erasing cancel."""
+    turns = torch.arange(inputs["r"].shape[1]) % period
+    noisy = {name: inputs[name][:, turns] + noise * inputs[name] for name in "rkva"}
+    return inputs | noisy | {"w": inputs["w"][:, turns]}
+
+
 def check(backend, inputs):
     assert_matches(step_by_step, partial(operator, backend), inputs, TOLERANCE[inputs["r"].dtype])
 
@@ -89,6 +96,20 @@ def long_chunks(kernels, monkeypatch, device):
     """Gives fp32 under the interpreter the tiles that bf16 has on a card."""
     if device.type == "cpu":
         monkeypatch.setattr(kernels, "_chunk_length", lambda *_: 64)
+
+
+@pytest.fixture
+def verdicts(kernels, monkeypatch):
+    """Which documents each pass redoes. Under the interpreter, fp32 is watched as bf16 would be."""
+    found, verdict = [], kernels.Guard.verdict
+
+    def recorded(*arguments):
+        found.append(verdict(*arguments))
+        return found[-1]
+
+    monkeypatch.setattr(kernels, "needs_guard", lambda r: True)
+    monkeypatch.setattr(kernels.Guard, "verdict", recorded)
+    return found
 
 
 @pytest.mark.parametrize("length", [1, 2, 17, 100, 1024])
@@ -154,13 +175,37 @@ def test_kernels_run_without_gradients(either_schedule, device):
     assert all(relative_rms(actual[name], expected[name]) < 1e-5 for name in expected)
 
 
+@pytest.mark.parametrize(("repeated", "rate"), [("k", 6), ("v", -3)])
+def test_only_a_document_that_repeats_is_redone(
+    repeated, rate, either_schedule, long_chunks, verdicts, device
+):
+    """Equal keys show in what cancels. Equal values are looked for directly."""
+    inputs = draw((1, 50, 1, 16), SLOW, lengths=[14, 0, 36], device=device) | {"state": None}
+    inputs[repeated][:, 14:] = inputs[repeated][:, 14:15]
+    inputs["a"][:, 14:] += rate
+    check("triton", inputs)
+    assert [redo.tolist() for redo in verdicts] == [[False, False, True]] * 2
+
+
+@pytest.mark.parametrize(("lengths", "size"), [([131, 0, 3], 16), ([18], 32)])
+def test_redoing_replaces_every_result(lengths, size, kernels, monkeypatch, long_chunks, device):
+    """Nothing else writes the inputs' gradients here, and one program takes all documents."""
+    inputs = draw((1, sum(lengths), 1, size), (-8, 1), lengths=lengths, device=device)
+    monkeypatch.setattr(kernels, "needs_guard", lambda r: True)
+    monkeypatch.setattr(kernels.Guard, "verdict", lambda _: torch.tensor(lengths).to(device) > 0)
+    monkeypatch.setattr("rwkv_peft.ops.kernels.wkv7_guard._REDO_PROGRAMS", 1)
+    for first_pass in ("wkv7_value_gradient_kernel", "wkv7_key_gradient_kernel"):
+        monkeypatch.setattr(kernels, first_pass, MagicMock())
+    check("triton", inputs)
+
+
 def test_kernels_save_three_tensors_of_input_size(long_chunks, device):
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     inputs = draw((1, 64, 1, 64), dtype=dtype, device=device)
     inputs["r"].requires_grad_()
     given_ = {x.data_ptr() for x in inputs.values() if x is not None}
     y = operator("triton", **inputs)["y"]  # torch 2.11 frees what was saved along with it
-    saved = [x for x in y.grad_fn.saved_tensors if x is not None]
+    saved = [x for x in y.grad_fn.saved_tensors if x is not None and x.ndim == 4]
     assert sum(x.nbytes for x in saved if x.data_ptr() not in given_) == 3 * inputs["r"].nbytes
 
 
@@ -182,12 +227,25 @@ def test_similar_keys_on_the_card(noise, either_schedule):
 
 
 @pytest.mark.gpu
-def test_a_repeated_token_on_the_card(either_schedule):
-    """Writing and erasing nearly cancel. Rounding k, kk and kk * alpha alone costs 1.5e-2 here."""
-    inputs = on_the_card((1, 512, 4, 64), (-6, 1))
-    inputs |= {name: inputs[name][:, :1].expand_as(inputs[name]) for name in "rwkva"}
-    errors = errors_against(step_by_step, partial(operator, "triton"), inputs)
-    assert all(error <= 3.5e-2 for error in errors.values()), errors
+@pytest.mark.parametrize("decays", [SLOW, (-6, 1)])
+def test_repetition_on_the_card(decays, either_schedule):
+    inputs = on_the_card((1, 512, 4, 64), decays)
+    erasing = inputs | {"a": inputs["a"] + 6}
+    cycles = (in_a_cycle(x, *how) for x in (inputs, erasing) for how in [(1,), (2, 0.1), (8, 0.3)])
+    for repeating in (with_similar_keys(erasing, 0.0), *cycles):
+        assert_matches(
+            partial(operator, "torch"),
+            partial(operator, "triton"),
+            repeating,
+            TOLERANCE[torch.bfloat16],
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("decays", [MIXED, SLOW, STRONG])
+def test_unrelated_tokens_are_not_redone_on_the_card(decays, verdicts):
+    check("triton", on_the_card((2, 300, 8, 64), decays))
+    assert not torch.cat(verdicts).any()
 
 
 @pytest.mark.gpu
@@ -203,7 +261,9 @@ def test_a_repeated_token_on_the_card(either_schedule):
     ],
 )
 def test_other_layouts_on_the_card(size, options, either_schedule):
-    check("triton", on_the_card((1, 200, 4, size), (-8, 2), **options))
+    inputs = on_the_card((1, 200, 4, size), (-8, 2), **options)
+    check("triton", inputs)
+    check("triton", in_a_cycle(inputs | {"a": inputs["a"] + 3}, 1))
 
 
 @pytest.mark.gpu
@@ -216,13 +276,18 @@ def test_errors_do_not_grow_with_length(decays, either_schedule):
 
 @pytest.mark.gpu
 def test_results_repeat_exactly(either_schedule):
-    inputs = on_the_card((4, 777, 32, 64))
+    inputs = on_the_card((10, 777, 32, 64))
+    for name in "rwkva":
+        inputs[name][::2] = inputs[name][::2, :1]
     first, second = (outputs_and_gradients(partial(operator, "triton"), inputs) for _ in range(2))
     assert all(torch.equal(first[name], second[name]) for name in first)
 
 
 @pytest.mark.gpu
-def test_rows_beyond_32_bit_offsets(either_schedule):
+@pytest.mark.parametrize("redone", [False, True])
+def test_rows_beyond_32_bit_offsets(either_schedule, redone, kernels, monkeypatch):
+    verdict = kernels.Guard.verdict
+    monkeypatch.setattr(kernels.Guard, "verdict", lambda guard: verdict(guard).fill_(redone))
     p = Wkv7Parameters(*torch.full((5, 64, 64), 0.5, device="cuda"))
     assert_last_row_stands_alone(
         lambda *xs: wkv7(*xs, p, backend="triton")[0], inputs=5, row=(16384, 64, 64)

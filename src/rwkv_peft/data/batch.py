@@ -41,7 +41,9 @@ def packed(examples: Sequence[Example], length: int, slots: int) -> Batch:
 def _lay_out(
     examples: Sequence[Example], starts: Ints, shape: tuple[int, int], bounds: Tensor | None
 ) -> Batch:
-    tokens = np.zeros(shape[0] * shape[1], np.int64)
+    # Padding repeats the text. A long run of one token would send RWKV-7 down its slow, exact path.
+    text = np.concatenate([np.zeros(1, np.int64), *(example.tokens for example in examples)])
+    tokens = np.resize(text, shape[0] * shape[1])
     targets = np.full_like(tokens, IGNORED)
     for example, start in zip(examples, starts, strict=True):
         place = slice(start, start + len(example.tokens))

@@ -93,9 +93,10 @@ class ChunkedPass:
         self, batch: Batch, chunks: int, weight: Tensor, reseed: Callable[[int], None]
     ) -> Tensor:
         """Returns the weighted loss. `reseed(chunk)` fixes that chunk's dropout masks."""
-        missing = (0, chunks * self._length - batch.tokens.shape[1])
-        tokens = pad(batch.tokens, missing).split(self._length, dim=1)
-        targets = pad(batch.targets, missing, value=IGNORED).split(self._length, dim=1)
+        length, given = chunks * self._length, batch.tokens.shape[1]
+        # As in a batch, padding repeats the text.
+        tokens = batch.tokens.repeat(1, -(-length // given))[:, :length].split(self._length, dim=1)
+        targets = pad(batch.targets, (0, length - given), value=IGNORED).split(self._length, dim=1)
         total = torch.zeros_like(weight)
         carried: _Stacked = _NO_STATE
         if self._truncate:

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from rwkv_peft.ops.documents import document_count
 from rwkv_peft.ops.kernels.chunks import slot_count
 from rwkv_peft.ops.kernels.tiling import is_hopper, multiprocessors
+from rwkv_peft.ops.kernels.wkv7_guard import Guard, needs_guard
 from rwkv_peft.ops.kernels.wkv7_keys import wkv7_key_gradient_kernel
 from rwkv_peft.ops.kernels.wkv7_scan import wkv7_scan_kernel, wkv7_transition_kernel
 from rwkv_peft.ops.kernels.wkv7_values import wkv7_output_kernel, wkv7_value_gradient_kernel
@@ -104,7 +105,13 @@ def _splits_documents(r: Tensor, bounds: Tensor | None, chunk: int, backward: bo
 class _Launcher:
     """The grids, buffers and launches for one set of inputs, in one direction."""
 
-    def __init__(self, tensors: Sequence[Tensor], bounds: Tensor | None, backward: bool) -> None:
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        bounds: Tensor | None,
+        backward: bool,
+        overlaps: Tensor | None = None,
+    ) -> None:
         self.inputs, self.p = Wkv7Inputs(*tensors[:5]), Wkv7Parameters(*tensors[5:])
         r, self.bounds = self.inputs.r, bounds
         _, self.length, self.heads, self.size = r.shape
@@ -116,12 +123,19 @@ class _Launcher:
         self.slots = slot_count(r, bounds, self.chunk)
         self.grid = ((self.slots if self.split else self.documents) * self.heads,)
         self.warps = 8 if self.size > 64 else 4
+        self.options = _options(self.warps)
         self.keys = 64 if self.size > 64 else min(self.size, 32)
         stages = 3 if self.size**2 * self.operand.itemsize <= 8192 else 1
         self.sizes = _Sizes(
             *map(tl.constexpr, (self.size, self.chunk, self.keys, self.split, stages))
         )
         self.layout = (bounds, self.documents, self.length, self.heads, self.sizes)
+        if not backward and needs_guard(r):
+            overlaps = r.new_empty(self.slots, self.heads, dtype=torch.float32)
+        self.overlaps, self.guard = overlaps, None
+        if overlaps is not None:
+            results = ("dv", "da") if backward else ("y",)
+            self.guard = Guard(self.inputs, self.p, overlaps, results, self.layout)
 
     def forward(
         self, state: Tensor | None, u: Tensor | None
@@ -133,9 +147,12 @@ class _Launcher:
             saved = _Saved(self._per_chunk(self.size), self._per_chunk(self.chunk))
             if self.split:
                 self._scan(None, saved.inverses, ends, saved.states)
+        watched = self.overlaps, self.guard.watches[0] if self.guard else None
         wkv7_output_kernel[self.grid](
-            self.inputs, self.p, ends, saved, u, y, bonus, *self.layout, **_options(self.warps)
+            self.inputs, self.p, ends, saved, u, y, bonus, *watched, *self.layout, **self.options
         )
+        if self.guard:
+            self.guard.redo_output(ends, y, self.options)
         return y, bonus, last, saved
 
     def backward(
@@ -152,6 +169,7 @@ class _Launcher:
             self._scan(dy, saved.inverses, ends, d_states)
         relay = _Relay(dy, d_bonus, d_states, u, torch.empty_like(u), self._per_token())
         dx = Wkv7Inputs(*map(torch.empty_like, self.inputs))
+        dv_watch, da_watch = self.guard.watches if self.guard else (None, None)
         wkv7_value_gradient_kernel[self.grid](
             self.inputs,
             self.p,
@@ -159,12 +177,24 @@ class _Launcher:
             saved.inverses,
             dx.v,
             relay,
+            dv_watch,
             *self.layout,
-            **_options(self.warps),
+            **self.options,
         )
         wkv7_key_gradient_kernel[(self.slots * self.heads * self.size // self.keys,)](
-            self.inputs, self.p, saved.states, relay, dx, shares, *self.layout, **_options(4)
+            self.inputs,
+            self.p,
+            saved.states,
+            relay,
+            dx,
+            shares,
+            da_watch,
+            *self.layout,
+            **_options(4),
         )
+        if self.guard:
+            del relay, d_states  # makes room for the guard's states
+            self.guard.redo_gradients(ends, saved.states, (dy, d_bonus), (dx, shares), self.options)
         return dx
 
     def _scan(self, dy: Tensor | None, inverses: Tensor, ends: _Ends, states: Tensor) -> None:
@@ -173,7 +203,14 @@ class _Launcher:
         # With its operands in shared memory, Hopper has room for a third program on each processor.
         registers = 168 if self.chunk == 64 and is_hopper(inverses.device) else 255
         wkv7_transition_kernel[self.grid](
-            self.inputs, self.p, dy, inverses, maps, *self.layout, **_options(self.warps, registers)
+            self.inputs,
+            self.p,
+            dy,
+            inverses,
+            maps,
+            self.overlaps,
+            *self.layout,
+            **_options(self.warps, registers),
         )
         wkv7_scan_kernel[(self.documents * self.heads,)](
             maps,
@@ -184,7 +221,7 @@ class _Launcher:
             self.heads,
             self.sizes,
             dy is not None,
-            **_options(self.warps),
+            **self.options,
         )
 
     def _per_token(self) -> Tensor:
@@ -207,7 +244,7 @@ class _Wkv7(torch.autograd.Function):
         u = torch.empty_like(launcher.inputs.v, dtype=launcher.operand)
         y, bonus, last, saved = launcher.forward(state, u)
         assert saved is not None
-        ctx.save_for_backward(bounds, *saved, u, *tensors)
+        ctx.save_for_backward(bounds, launcher.overlaps, *saved, u, *tensors)
         ctx.set_materialize_grads(False)
         return y, bonus, last
 
@@ -216,8 +253,8 @@ class _Wkv7(torch.autograd.Function):
     def backward(
         ctx: Any, dy: Tensor | None, d_bonus: Tensor | None, d_last: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        bounds, states, inverses, u, *tensors = ctx.saved_tensors
-        launcher = _Launcher(tensors, bounds, backward=True)
+        bounds, overlaps, states, inverses, u, *tensors = ctx.saved_tensors
+        launcher = _Launcher(tensors, bounds, backward=True, overlaps=overlaps)
         inputs, p = launcher.inputs, launcher.p
         if dy is None:
             dy = torch.zeros_like(inputs.r)

@@ -90,10 +90,22 @@ def halvings(raw: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def rate(raw: tl.tuple) -> tl.tensor:
+    """alpha: how much of what lies along kk a step erases."""
+    return _sigmoid(raw.a, raw.a0, 1.0)
+
+
+@triton.jit
+def unit_keys(raw: tl.tuple, shrink: tl.tensor) -> tl.tensor:
+    """kk, given `inverse_norm` as [C, 1]."""
+    return widen(raw.k) * raw.k_k.to(tl.float32) * shrink
+
+
+@triton.jit
 def gates(raw: tl.tuple) -> tl.tuple:
     """`halvings` as an operand, their running sum, and alpha."""
     step = narrow(halvings(raw), tl.float32 if raw.w.dtype == tl.float32 else tl.float16)
-    return step, dot(triangle_of_ones(step, "le"), step), _sigmoid(raw.a, raw.a0, 1.0)
+    return step, dot(triangle_of_ones(step, "le"), step), rate(raw)
 
 
 @triton.jit
@@ -106,7 +118,7 @@ def operands(
     OPERAND: tl.constexpr,
 ) -> tl.tuple:
     """r_, a_, k_ and b_, from the results of `gates` and of `inverse_norm` as [C, 1]."""
-    kk = widen(raw.k) * raw.k_k.to(tl.float32) * shrink
+    kk = unit_keys(raw, shrink)
     a_ = narrow(-kk * tl.exp2(step.to(tl.float32) - total), OPERAND)
     undone = tl.exp2(total)
     b_ = narrow(kk * alpha * undone, OPERAND)
@@ -127,23 +139,24 @@ def pairs(x: tl.tensor, y: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def invert(a_: tl.tensor, b_: tl.tensor) -> tl.tensor:
-    """(I - L)^-1, where L is a_ b_^T below the diagonal, by doubling the diagonal blocks.
+def invert(a_: tl.tensor, b_: tl.tensor) -> tl.tuple:
+    """(I - L)^-1, and each row's sum of squares of L, which is a_ b_^T below the diagonal.
 
-    Every intermediate is a block of the answer, so nothing grows when keys repeat. Powers of L
-    would reach 1e17.
+    The diagonal blocks are doubled. Every intermediate is a block of the answer, so nothing grows
+    when keys repeat. Powers of L would reach 1e17.
     """
     token = tl.arange(0, a_.shape[0])
     i, j = token[:, None], token[None, :]
     links = dot(a_, tl.trans(b_))
     inverse = tl.where(i == j, 1.0, tl.where((i ^ 1 == j) & (j < i), links, 0.0))
     links = triangle(links.to(a_.dtype), "lt")
+    overlap = tl.sum(widen(links) * widen(links), 1)
     for level in tl.static_range(1, 6):
         if 1 << level < a_.shape[0]:
             blocks = inverse.to(a_.dtype)
             corners = dot(dot(blocks, links).to(a_.dtype), blocks)
             inverse = tl.where((i >> level) ^ 1 == j >> level, corners, inverse)
-    return inverse.to(a_.dtype)
+    return inverse.to(a_.dtype), overlap
 
 
 @triton.jit
@@ -185,6 +198,14 @@ def reads(
     those need two bf16 parts. A chunk's map, which has no `before`, adds them up again.
     """
     return _recall(a_, r_, k_, v, inverse, before, "lt", "le", before is not None)
+
+
+@triton.jit
+def with_chunk(
+    state: tl.tensor, given: tl.tensor, given_keys: tl.tensor, solved: tl.tensor, keys: tl.tensor
+) -> tl.tensor:
+    """state + v^T k_ + u^T b_, or going back, d_state + dy^T r_ + du^T a_. None is zero."""
+    return dot(tl.trans(solved), keys, dot(tl.trans(held_back(given)), given_keys, state))
 
 
 @triton.jit

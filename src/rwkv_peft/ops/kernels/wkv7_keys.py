@@ -8,6 +8,7 @@ import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span
 from rwkv_peft.ops.kernels.products import dot, held_back
+from rwkv_peft.ops.kernels.wkv7_cancellation import record
 from rwkv_peft.ops.kernels.wkv7_chunk import (
     LOG2_E,
     MAX_HALVINGS,
@@ -17,6 +18,7 @@ from rwkv_peft.ops.kernels.wkv7_chunk import (
     load_raw,
     operands,
     pairs,
+    unit_keys,
 )
 from rwkv_peft.ops.kernels.wkv7_tiles import (
     key_order,
@@ -74,9 +76,38 @@ def _operand_gradients(
 
 
 @triton.jit
-def _store_share(shares: tl.tensor, first: tl.tensor, x: tl.tensor) -> None:
-    if shares is not None:
-        tl.store(shares + first + key_order(x.shape[1]), tl.sum(x, 0))
+def store_input_gradients(
+    raw: tl.tuple,
+    alpha: tl.tensor,
+    shrink: tl.tensor,
+    of_step: tl.tuple,
+    radial: tl.tensor,
+    d_bonus: tl.tensor,
+    STORE: tl.constexpr,
+    dx: tl.tuple,
+    place: tl.tuple,
+) -> tl.tuple:
+    """Turn the gradients of r, -kk, the scaled k, b and the log-decay into those of the inputs.
+
+    `radial` is kk . d_kk. Returns each token's share of the parameters' gradients, and the part
+    of a's that comes through b.
+    """
+    dr, d_minus_kk, dk, db, d_log_decay = of_step
+    step = halvings(raw)
+    dw = d_log_decay * step * (step * (1 / (LOG2_E * MAX_HALVINGS)) - 1 / LOG2_E)
+    STORE(dx.w, place, dw)
+    k, r = widen(raw.k), widen(raw.r)
+    k_k, k_a = raw.k_k.to(tl.float32), raw.k_a.to(tl.float32)
+    kk, k_scale = unit_keys(raw, shrink), key_scale(alpha, k_a)
+    pull = d_bonus * raw.r_k.to(tl.float32)
+    STORE(dx.r, place, dr + pull * (k * k_scale))
+    dk += pull * r
+    da = (db * kk + dk * k * k_a) * (alpha - alpha * alpha)
+    STORE(dx.a, place, da)
+    d_raw_kk = (db * alpha - d_minus_kk - kk * radial) * shrink
+    STORE(dx.k, place, d_raw_kk * k_k + dk * k_scale)
+    shares = dw, da, d_raw_kk * k, dk * k * (alpha - 1.0), d_bonus * r * (k * k_scale)
+    return shares, db * kk * (alpha - alpha * alpha)
 
 
 @triton.jit(do_not_specialize=["documents", "length", "H"])
@@ -87,6 +118,7 @@ def wkv7_key_gradient_kernel(
     relay: tl.tuple,
     dx: tl.tuple,
     dp: tl.tuple,
+    watch: tl.tuple,
     bounds: tl.tensor,
     documents: int,
     length: int,
@@ -120,25 +152,15 @@ def wkv7_key_gradient_kernel(
     # Without the barrier, Triton would reuse the first loads.
     tl.debug_barrier()
     raw = load_raw(x, p, keys, channel)
-    step = halvings(raw)
-    dw = d_log_decay * step * (step * (1 / (LOG2_E * MAX_HALVINGS)) - 1 / LOG2_E)
-    store_keys(dx.w, keys, dw)
-    k, r = widen(raw.k), widen(raw.r)
-    k_k, k_a = raw.k_k.to(tl.float32), raw.k_a.to(tl.float32)
     undone = tl.exp2(total)
     kept = tl.rsqrt(undone) * tl.rsqrt(undone)
-    kk, k_scale = k * k_k * shrink, key_scale(alpha, k_a)
-    pull = d_bonus * raw.r_k.to(tl.float32)
-    store_keys(dx.r, keys, dr_ * kept + pull * (k * k_scale))
-    d_scaled_k, db = dk_ * undone + pull * r, db_ * undone
-    da = (db * kk + d_scaled_k * k * k_a) * (alpha - alpha * alpha)
-    store_keys(dx.a, keys, da)
-    d_raw_kk = (db * alpha - da_ * kept * tl.exp2(step) - kk * radial) * shrink
-    store_keys(dx.k, keys, d_raw_kk * k_k + d_scaled_k * k_scale)
-
-    share = cell.to(tl.int64) * S.N + key
-    _store_share(dp.w0, share, dw)
-    _store_share(dp.a0, share, da)
-    _store_share(dp.k_k, share, d_raw_kk * k)
-    _store_share(dp.k_a, share, d_scaled_k * k * (alpha - 1.0))
-    _store_share(dp.r_k, share, d_bonus * r * (k * k_scale))
+    plain = dr_ * kept, da_ * kept * tl.exp2(halvings(raw)), dk_ * undone, db_ * undone, d_log_decay
+    shares, erasing = store_input_gradients(
+        raw, alpha, shrink, plain, radial, d_bonus, store_keys, dx, keys
+    )
+    if dp.w0 is not None:
+        share = cell.to(tl.int64) * S.N + key + key_order(S.KEYS)
+        for i in tl.static_range(5):
+            tl.store(dp[i] + share, tl.sum(shares[i], 0))
+    if key == 0:  # the first block of keys is sample enough
+        record(watch, cell, erasing, shares[1])

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
-from rwkv_peft.ops.kernels.products import dot, held_back
+from rwkv_peft.ops.kernels.products import dot
+from rwkv_peft.ops.kernels.wkv7_cancellation import record_overlap
 from rwkv_peft.ops.kernels.wkv7_chunk import (
     chunk_decay,
     gates,
@@ -18,6 +19,7 @@ from rwkv_peft.ops.kernels.wkv7_chunk import (
     operands,
     read_gradients,
     reads,
+    with_chunk,
 )
 from rwkv_peft.ops.kernels.wkv7_tiles import load_state, load_values, locate, square, store_state
 
@@ -29,13 +31,14 @@ def wkv7_transition_kernel(
     dy: tl.tensor,
     inverses: tl.tensor,
     maps: tl.tuple,
+    overlaps: tl.tensor,
     bounds: tl.tensor,
     documents: int,
     length: int,
     H: int,
     S: tl.tuple,
 ) -> None:
-    """Forward, dy is None and `inverses` is written. Backward, it is read."""
+    """Forward, dy is None and `inverses` and `overlaps` are written."""
     OPERAND: tl.constexpr = inverses.dtype.element_ty
     cell = tl.program_id(0)
     start, count = chunk_span(cell // H, bounds, documents, length, S.C)
@@ -53,12 +56,13 @@ def wkv7_transition_kernel(
     r_, a_, k_, b_ = operands(raw, step, total, alpha, inverse_norm(raw)[:, None], OPERAND)
     decay = chunk_decay(total)
     if dy is None:
-        inverse = invert(a_, b_)
+        inverse, overlap = invert(a_, b_)
+        record_overlap(overlaps, cell, overlap)
         u = reads(r_, a_, k_, v, inverse, None)[0]
-        add = dot(tl.trans(u), b_, dot(tl.trans(held_back(v)), k_)) * decay
+        add = with_chunk(None, v, k_, u, b_) * decay
     else:
         du = read_gradients(r_, k_, b_, d_out, inverse, None)[0]
-        add = dot(tl.trans(du), a_, dot(tl.trans(held_back(d_out)), r_))
+        add = with_chunk(None, d_out, r_, du, a_)
     mix = dot(tl.trans(dot(inverse, a_).to(OPERAND)), b_) * decay
 
     tl.store(maps.decay + cell.to(tl.int64) * S.N + tl.arange(0, S.N)[None, :], decay)

@@ -92,7 +92,7 @@ def key_order(KEYS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _swap_keys(x: tl.tensor) -> tl.tensor:
+def swap_keys(x: tl.tensor) -> tl.tensor:
     """Apply `key_order`, which is its own inverse, to the columns."""
     if x.shape[1] >= 32:
         groups = x.reshape(x.shape[0], x.shape[1] // 32, 4, 4, 2)
@@ -145,7 +145,7 @@ def load_keys(x: tl.tensor, tile: tl.tuple, FILLER: tl.constexpr = 0.0) -> tl.te
         return bits.permute(2, 1, 3, 0, 5, 4, 6).reshape(64, WIDTH)
     else:
         pointers, real = _rows(x, tile)
-        return _swap_keys(tl.load(pointers, real, FILLER))
+        return swap_keys(tl.load(pointers, real, FILLER))
 
 
 @triton.jit
@@ -156,13 +156,13 @@ def store_keys(x: tl.tensor, tile: tl.tuple, keys: tl.tensor) -> None:
         bits = keys.to(x.dtype.element_ty).reshape(4, 2, 8, WIDTH // 32, 4, 4, 2)
         tl.store(pointers, bits.permute(3, 1, 0, 2, 5, 4, 6).reshape(2 * WIDTH, 32), real)
     else:
-        store_values(x, tile, _swap_keys(keys.to(x.dtype.element_ty)))
+        store_values(x, tile, swap_keys(keys.to(x.dtype.element_ty)))
 
 
 @triton.jit
 def load_parameter(x: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
     """[1, KEYS]."""
-    return _swap_keys(tl.load(x + tl.arange(0, KEYS)[None, :]))
+    return swap_keys(tl.load(x + tl.arange(0, KEYS)[None, :]))
 
 
 @triton.jit
@@ -191,10 +191,10 @@ def load_state(x: tl.tensor, index: tl.tensor, N: tl.constexpr) -> tl.tensor:
     if x is None:
         return tl.zeros((N, N), tl.float32)
     else:
-        return _swap_keys(tl.load(square(x, index, N)))
+        return swap_keys(tl.load(square(x, index, N)))
 
 
 @triton.jit
 def store_state(x: tl.tensor, index: tl.tensor, state: tl.tensor) -> None:
     if x is not None:
-        tl.store(square(x, index, state.shape[0]), _swap_keys(state))
+        tl.store(square(x, index, state.shape[0]), swap_keys(state))

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
 from rwkv_peft.ops.kernels.products import dot, held_back
+from rwkv_peft.ops.kernels.wkv7_cancellation import record, record_overlap
 from rwkv_peft.ops.kernels.wkv7_chunk import (
     chunk_decay,
     gates,
@@ -21,6 +22,7 @@ from rwkv_peft.ops.kernels.wkv7_chunk import (
     pairs,
     read_gradients,
     reads,
+    with_chunk,
 )
 from rwkv_peft.ops.kernels.wkv7_tiles import (
     load_state,
@@ -61,6 +63,8 @@ def wkv7_output_kernel(
     saved_u: tl.tensor,
     y: tl.tensor,
     bonus: tl.tensor,
+    overlaps: tl.tensor,
+    watch: tl.tuple,
     bounds: tl.tensor,
     documents: int,
     length: int,
@@ -86,7 +90,10 @@ def wkv7_output_kernel(
         r_, a_, k_, b_ = operands(raw, step, total, alpha, inverse_norm(raw)[:, None], OPERAND)
         store_per_token(bonus + place, count, H, _bonus(raw, alpha))
         if not S.SPLIT:
-            decay, inverse, before = chunk_decay(total), invert(a_, b_), state.to(OPERAND)
+            decay = chunk_decay(total)
+            inverse, overlap = invert(a_, b_)
+            record_overlap(overlaps, cell, overlap)
+            before = state.to(OPERAND)
             if saved is not None:
                 tl.store(square(saved.inverses, cell, S.C), inverse)
                 tl.store(square(saved.states, cell, S.N), before)
@@ -94,9 +101,11 @@ def wkv7_output_kernel(
         u, direct = reads(r_, a_, k_, v, inverse, before)
         if saved_u is not None:
             store_values(saved_u, tile, u)
-        store_values(y, tile, dot(pairs(r_, held_back(b_), "le"), u, direct))
+        output = dot(pairs(r_, held_back(b_), "le"), u, direct)
+        store_values(y, tile, output)
+        record(watch, cell, direct, output)
         if not S.SPLIT:
-            state = dot(tl.trans(u), b_, dot(tl.trans(held_back(v)), k_, state)) * decay
+            state = with_chunk(state, v, k_, u, b_) * decay
     if not S.SPLIT:
         store_state(ends.target, program, state)
 
@@ -109,6 +118,7 @@ def wkv7_value_gradient_kernel(
     inverses: tl.tensor,
     dv: tl.tensor,
     relay: tl.tuple,
+    watch: tl.tuple,
     bounds: tl.tensor,
     documents: int,
     length: int,
@@ -144,8 +154,10 @@ def wkv7_value_gradient_kernel(
 
         du, direct = read_gradients(r_, k_, b_, dy, inverse, d_after)
         store_values(relay.du, tile, du)
-        store_values(dv, tile, dot(pairs(k_, a_, "gt"), du, direct))
+        gradient = dot(pairs(k_, a_, "gt"), du, direct)
+        store_values(dv, tile, gradient)
+        record(watch, cell, direct, gradient)
         if not S.SPLIT:
-            d_state = dot(tl.trans(du), a_, dot(tl.trans(dy), r_, d_state))
+            d_state = with_chunk(d_state, dy, r_, du, a_)
     if not S.SPLIT:
         store_state(ends.target, program, d_state)
