@@ -108,7 +108,7 @@ def wkv7_verdict_kernel(
         cells, real = slot * H + index, index < count
         chunk_tokens = tl.clamp((tokens - index // H * S.C).to(tl.float32), 1, S.C)
         overlap = tl.load(overlaps + cells, real, 0) / chunk_tokens
-        added = ()
+        added: tl.tuple = ()
         for i in tl.static_range(len(watches)):
             added += (excesses[i] + _excess(watches[i], overlap, cells, real),)
         excesses = added

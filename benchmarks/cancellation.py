@@ -1,0 +1,163 @@
+"""RWKV-7's error in bf16 where its terms cancel, and how often documents are done again in fp32.
+
+python -m benchmarks.cancellation [--cases 500] [--seed 0]            constructed inputs
+python -m benchmarks.cancellation --layers                            a model trained on the spot
+python -m benchmarks.cancellation --layers --load_model M --data_file D --tokenizer world
+
+An error is the largest relative RMS error of the outputs and of every gradient, against fp64.
+"""
+
+import argparse
+import logging
+import random
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from benchmarks.methods import pretrain, run, write_texts
+from rwkv_peft.models import v7
+from rwkv_peft.ops.backend import Backend
+from rwkv_peft.ops.kernels.wkv7_guard import Guard
+from rwkv_peft.ops.wkv7 import Wkv7Parameters, wkv7
+from tests.accuracy import TOLERANCE, relative_rms
+from tests.ops.test_wkv7 import MIXED, SLOW, STRONG, draw
+
+DEVICE, DTYPE = "cuda", torch.bfloat16
+# A constructed input takes one of each.
+CHOICES: dict[str, list[Any]] = {
+    # Which inputs repeat, and after how many tokens.
+    "cycle": [("k", 1), ("ka", 1), ("kv", 1), *(("rwkva", n) for n in (1, 2, 4, 5, 8, 16))],
+    "noise": [0, 0.03, 0.1, 0.3, 0.5, 1, 2],
+    "decays": [SLOW, STRONG, MIXED, (-6, 1), (-4, -2), (-10, 0)],
+    "a_bias": [-3, -1, 0, 1, 2, 3, 6],
+    "length": [64, 256, 1024],
+    "key_size": [1, 1, 0.1],
+    "k_a": [1, 1, 0.5, 0],
+    "even_parameters": [False, True],
+    "with_states": [False, True],
+    "mean_dy": [0, 0, 2],
+}
+
+
+class Problem(NamedTuple):
+    leaves: list[Tensor]  # the five inputs, the five parameters and the first state
+    incoming: list[Tensor]  # the gradients of y, the bonus and the last state
+
+
+class Outcome(NamedTuple):
+    unguarded: float
+    error: float
+    redone: list[float]  # the share of the documents, forward and backward
+
+
+def constructed(choice: dict[str, Any]) -> Problem:
+    x = draw((1, choice["length"], 4, 64), choice["decays"], dtype=DTYPE)
+    torch.manual_seed(random.getrandbits(32))
+    x |= {name: x[name][:, torch.randperm(choice["length"])] for name in "rwkva"}
+    names, period = choice["cycle"]
+    turns = torch.arange(choice["length"]) % period
+    x |= {n: x[n][:, turns] + (n != "w") * choice["noise"] * x[n] for n in names}
+    if choice["even_parameters"]:
+        x |= {"k_k": torch.full_like(x["k_k"], 0.85), "k_a": torch.ones_like(x["k_a"])}
+    x["a"] += choice["a_bias"]
+    for name, factor in [("k", "key_size"), ("k_a", "k_a"), ("state", "with_states")]:
+        x[name] *= choice[factor]
+    dy = torch.randn(x["r"].shape)
+    others = (choice["with_states"] * torch.randn(n) for n in (dy.shape[:3], x["state"].shape))
+    leaves = [x[name] for name in (*"rwkva", *Wkv7Parameters._fields, "state")]
+    incoming = [(dy + choice["mean_dy"] * dy[:, :1]).to(DTYPE), *others]
+    return Problem(*([z.to(DEVICE) for z in group] for group in (leaves, incoming)))
+
+
+def layers_of_a_step(folder: Path, flags: dict[str, Any]) -> list[Problem]:
+    """What each layer's recurrence gets in one step of state tuning."""
+    problems = []
+
+    def spy(*inputs: Any, **options: Any) -> tuple[Tensor, ...]:
+        outputs = wkv7(*inputs, **options)
+        if outputs[0].requires_grad and not outputs[0].is_meta:
+            leaves = [x.detach().clone() for x in (*inputs[:5], *inputs[5], options["state"])]
+            problems.append(Problem(leaves, [torch.zeros_like(y) for y in outputs]))
+            for y, gradient in zip(outputs[:2], problems[-1].incoming, strict=False):
+                y.register_hook(gradient.copy_)
+        return outputs
+
+    step = {"state_tune": True, "micro_bsz": 8, "epoch_steps": 1, "cuda_graph": False}
+    with mock.patch.object(v7, "wkv7", spy):
+        run(folder / "step", step | flags)
+    return problems
+
+
+def results(problem: Problem, backend: Backend) -> list[Tensor]:
+    x = [
+        (z.double() if backend == "torch" else z).detach().requires_grad_() for z in problem.leaves
+    ]
+    outputs = wkv7(*x[:5], Wkv7Parameters(*x[5:10]), state=x[10], backend=backend)
+    incoming = [dy.to(y) for dy, y in zip(problem.incoming, outputs, strict=True)]
+    return [*outputs, *torch.autograd.grad(outputs, x, incoming)]
+
+
+def measure(problem: Problem) -> Outcome:
+    expected, verdict, redone = results(problem, "torch"), Guard.verdict, []
+
+    def error_with(deciding: Callable[[Guard], Tensor]) -> float:
+        with mock.patch.object(Guard, "verdict", deciding):
+            pairs = zip(results(problem, "triton"), expected, strict=True)
+        return float(torch.tensor([relative_rms(*pair) for pair in pairs]).max())
+
+    def recorded(guard: Guard) -> Tensor:
+        redo = verdict(guard)
+        redone.append(float(redo.float().mean()))
+        return redo
+
+    return Outcome(error_with(lambda guard: verdict(guard).zero_()), error_with(recorded), redone)
+
+
+def report_constructed(cases: int) -> Iterator[str]:
+    bound, outcomes = TOLERANCE[DTYPE], []
+    for _ in range(cases):
+        choice = {name: random.choice(options) for name, options in CHOICES.items()}
+        outcomes.append(measure(constructed(choice)))
+        if not outcomes[-1].error <= bound:
+            yield f"{outcomes[-1].error:.1e}: {choice}"
+    yield f"{sum(any(outcome.redone) for outcome in outcomes)} of {cases} were redone"
+    for name in ("unguarded", "error"):
+        errors = torch.tensor([getattr(outcome, name) for outcome in outcomes])
+        yield f"{name}: {(errors > bound).sum()} over {bound}, at most {errors.max():.1e}"
+
+
+def report_layers(flags: dict[str, Any]) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_texts(folder)
+        if "load_model" not in flags:
+            pretrain(folder)
+        usual = {"load_model": f"{name}/base/rwkv-0.pth", "data_file": (f"{name}/code.txt",)}
+        for layer, problem in enumerate(layers_of_a_step(folder, usual | flags)):
+            outcome = measure(problem)
+            yield f"Layer {layer}: {outcome.error:.1e}; share redone each way {outcome.redone}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--cases", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--layers", action="store_true", help="measure a model's own activations")
+    parser.add_argument("--load_model")
+    parser.add_argument("--data_file", nargs="+")
+    parser.add_argument("--tokenizer")
+    args = parser.parse_args()
+    logging.basicConfig(level=logging.ERROR)
+    random.seed(args.seed)
+    flags = {n: x for n in ("load_model", "data_file", "tokenizer") if (x := getattr(args, n))}
+    for line in report_layers(flags) if args.layers else report_constructed(args.cases):
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
