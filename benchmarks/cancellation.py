@@ -84,7 +84,8 @@ def layers_of_a_step(folder: Path, flags: dict[str, Any]) -> list[Problem]:
             leaves = [x.detach().clone() for x in (*inputs[:5], *inputs[5], options["state"])]
             problems.append(Problem(leaves, [torch.zeros_like(y) for y in outputs]))
             for y, gradient in zip(outputs[:2], problems[-1].incoming, strict=False):
-                y.register_hook(gradient.copy_)
+                if y.requires_grad:
+                    y.register_hook(gradient.copy_)
         return outputs
 
     step = {"state_tune": True, "micro_bsz": 8, "epoch_steps": 1, "cuda_graph": False}

@@ -187,12 +187,21 @@ def test_only_a_document_that_repeats_is_redone(
     assert [redo.tolist() for redo in verdicts] == [[False, False, True]] * 2
 
 
-@pytest.mark.parametrize(("lengths", "size"), [([131, 0, 3], 16), ([18], 32)])
-def test_redoing_replaces_every_result(lengths, size, kernels, monkeypatch, long_chunks, device):
+@pytest.mark.parametrize("length", [2, 20])
+def test_ordinary_rows_are_not_redone(length, verdicts, device):
+    check("triton", draw((2, length, 2, 16), device=device))
+    assert not torch.cat(verdicts).any()
+
+
+@pytest.mark.parametrize(
+    ("shape", "lengths"), [((1, 134, 1, 16), [131, 0, 3]), ((2, 5, 2, 32), None)]
+)
+def test_redoing_replaces_every_result(shape, lengths, kernels, monkeypatch, long_chunks, device):
     """Nothing else writes the inputs' gradients here, and one program takes all documents."""
-    inputs = draw((1, sum(lengths), 1, size), (-8, 1), lengths=lengths, device=device)
+    inputs = draw(shape, (-8, 1), lengths=lengths, device=device)
+    redo = torch.tensor(lengths or [1, 1], device=device) > 0
     monkeypatch.setattr(kernels, "needs_guard", lambda r: True)
-    monkeypatch.setattr(kernels.Guard, "verdict", lambda _: torch.tensor(lengths).to(device) > 0)
+    monkeypatch.setattr(kernels.Guard, "verdict", lambda _: redo)
     monkeypatch.setattr("rwkv_peft.ops.kernels.wkv7_guard._REDO_PROGRAMS", 1)
     for first_pass in ("wkv7_value_gradient_kernel", "wkv7_key_gradient_kernel"):
         monkeypatch.setattr(kernels, first_pass, MagicMock())

@@ -77,10 +77,11 @@ def _repeats(
 ) -> tl.tensor:
     """Whether most of a document is one short cycle. Its roundings then add up, chunk on chunk."""
     sample = tl.arange(0, _SAMPLES)[:, None]
-    token = start + (tokens - _LAG).to(tl.int64) * sample // _SAMPLES
-    pointers = v + (token * H + sample % H) * N + tl.arange(0, N)
-    early = tl.load(pointers, tokens > _LAG, 0.0).to(tl.float32)
-    change = tl.load(pointers + _LAG * H * N, tokens > _LAG, 0.0).to(tl.float32) - early
+    token = tl.maximum(tokens - _LAG, 0).to(tl.int64) * sample // _SAMPLES
+    real = token + _LAG < tokens
+    pointers = v + ((start + token) * H + sample % H) * N + tl.arange(0, N)
+    early = tl.load(pointers, real, 0.0).to(tl.float32)
+    change = tl.load(pointers + _LAG * H * N, real, 0.0).to(tl.float32) - early
     same = tl.sum(change * change - _SAME * early * early, 1) < 0
     return tl.sum(same.to(tl.int32)) > _SAMPLES // 2
 

@@ -223,8 +223,9 @@ def wkv7_redo_gradient_kernel(
 ) -> None:
     """Overwrite dx, dp and ends.target. A program takes one head of several documents in turn."""
     program = tl.program_id(0)
-    head = program % H
-    for document in range(program // H, documents, tl.num_programs(0) // H):
+    head, at_once = program % H, tl.num_programs(0) // H
+    for passed in range(0, documents - program // H, at_once):
+        document = program // H + passed
         if tl.load(redo + document):
             start, tokens, slot = document_span(document, bounds, length, S.C)
             first, spans = start * H + head, tl.cdiv(tokens, SPAN)
