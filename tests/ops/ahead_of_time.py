@@ -78,5 +78,6 @@ if __name__ == "__main__":
     with compiling_for(int(sys.argv[1])) as kernels:
         for name in sys.argv[2:]:
             pkgutil.resolve_name(name)()
-    facts = [(k.name, k.metadata.shared, spilled_bytes(k), broken_descriptors(k)) for k in kernels]
+    distinct = {kernel.hash: kernel for kernel in kernels}.values()
+    facts = [(k.name, k.metadata.shared, spilled_bytes(k), broken_descriptors(k)) for k in distinct]
     print(json.dumps(facts))

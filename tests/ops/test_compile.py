@@ -181,7 +181,8 @@ def test_every_kernel_compiles_and_fits(capability):
     launches = [f"tests.ops.test_compile:{launch.__name__}" for launch in LAUNCHES]
     result = subprocess.run(
         [sys.executable, "-m", "tests.ops.ahead_of_time", str(capability), *launches],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        # Line numbers would add a tenth to the time.
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
