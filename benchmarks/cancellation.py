@@ -141,7 +141,10 @@ def report_layers(flags: dict[str, Any]) -> Iterator[str]:
         usual = {"load_model": f"{name}/base/rwkv-0.pth", "data_file": (f"{name}/code.txt",)}
         for layer, problem in enumerate(layers_of_a_step(folder, usual | flags)):
             outcome = measure(problem)
-            yield f"Layer {layer}: {outcome.error:.1e}; share redone each way {outcome.redone}"
+            yield (
+                f"Layer {layer}: error {outcome.error:.1e}, unguarded {outcome.unguarded:.1e}; "
+                f"share redone each way {outcome.redone}"
+            )
 
 
 def main() -> None:

@@ -56,6 +56,25 @@ def _values(x: tl.tensor, place: tl.tensor, N: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _prefetch(
+    tensors: tl.tuple, first: tl.tensor, tokens: tl.tensor, H: int, N: tl.constexpr
+) -> None:
+    """Start a span on its way into the cache. Each step would otherwise wait for memory."""
+    token = tl.minimum(tl.arange(0, SPAN), tokens - 1)[:, None]
+    offsets = (first + token * H) * N + tl.arange(0, N // 16) * 16
+    for i in tl.static_range(len(tensors)):
+        if tensors[i].dtype.element_ty != tl.float32:
+            tl.inline_asm_elementwise(
+                "prefetch.global.L2 [$1]; mov.b32 $0, 0;",
+                "=r,l",
+                [tensors[i] + offsets],
+                tl.int32,
+                is_pure=False,
+                pack=1,
+            )
+
+
+@triton.jit
 def _load_token(x: tl.tuple, place: tl.tensor, N: tl.constexpr) -> tl.tuple:
     """w, k, a, r and v. Loops load a token ahead, and use nothing of it until its turn."""
     return [tl.load(_keys(z, place, N)) for z in (x.w, x.k, x.a, x.r)], tl.load(
@@ -200,7 +219,11 @@ def wkv7_redo_output_kernel(
     if tl.load(redo + document):
         start, tokens, _ = document_span(document, bounds, length, SPAN)
         state = _state_or_zeros(ends.source, program, N)
-        state = _walk(x, _load_parameters(p, head, N), state, start * H + head, tokens, H, y=y)
+        parameters = _load_parameters(p, head, N)
+        for t in range(0, tokens, SPAN):
+            first, count = (start + t) * H + head, tl.minimum(tokens - t, SPAN)
+            _prefetch(x, first, count, H, N)
+            state = _walk(x, parameters, state, first, count, H, y=y)
         tl.store(square(ends.target, program, N), state)
 
 
@@ -236,6 +259,7 @@ def wkv7_redo_gradient_kernel(
             for span in range(spans):
                 tl.store(square(kept.before_spans, span_cell + span * H, S.N), state)
                 if span < spans - 1:
+                    _prefetch((x.w, x.k, x.v, x.a), first + span * SPAN * H, SPAN, H, S.N)
                     state = _walk(x, parameters, state, first + span * SPAN * H, SPAN, H)
 
             d_state = _state_or_zeros(ends.source, document * H + head, S.N)
@@ -244,6 +268,7 @@ def wkv7_redo_gradient_kernel(
             for span in range(spans - 1, -1, -1):
                 begin, count = first + span * SPAN * H, tl.minimum(tokens - span * SPAN, SPAN)
                 runs, run_cell = tl.cdiv(count, RUN), program * (SPAN // RUN)
+                _prefetch(x + (incoming[0],), begin, count, H, S.N)
                 tl.debug_barrier()
                 state = tl.load(square(kept.before_spans, span_cell + span * H, S.N))
                 for run in range(runs):
