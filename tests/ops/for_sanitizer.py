@@ -34,7 +34,7 @@ def triton():
         recurrence("triton", version)
     with mock.patch("rwkv_peft.ops.kernels.wkv7._splits_documents", return_value=False):
         recurrence("triton", 7)
-    with mock.patch.dict(RULES, y=Rule(1, 0), da=Rule(1, 0)):  # all is redone
+    with mock.patch.dict(RULES, y=Rule(0, 0), da=Rule(0, 0)):  # all is redone
         recurrence("triton", 7)
 
 

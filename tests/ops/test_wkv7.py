@@ -175,16 +175,17 @@ def test_kernels_run_without_gradients(either_schedule, device):
     assert all(relative_rms(actual[name], expected[name]) < 1e-5 for name in expected)
 
 
-@pytest.mark.parametrize(("repeated", "rate"), [("k", 6), ("v", -3)])
-def test_only_a_document_that_repeats_is_redone(
-    repeated, rate, either_schedule, long_chunks, verdicts, device
-):
-    """Equal keys show in what cancels. Equal values are looked for directly."""
-    inputs = draw((1, 50, 1, 16), SLOW, lengths=[14, 0, 36], device=device) | {"state": None}
-    inputs[repeated][:, 14:] = inputs[repeated][:, 14:15]
-    inputs["a"][:, 14:] += rate
+def test_a_document_that_repeats_is_redone_alone(long_chunks, verdicts, device):
+    inputs = draw((1, 34, 1, 16), lengths=[14, 0, 20], device=device)
+    inputs["v"][:, 14:] = inputs["v"][:, 14:15]
     check("triton", inputs)
     assert [redo.tolist() for redo in verdicts] == [[False, False, True]] * 2
+
+
+def test_a_batch_whose_terms_cancel_is_redone(either_schedule, long_chunks, verdicts, device):
+    inputs = with_similar_keys(draw((1, 30, 1, 16), SLOW, lengths=[2, 0, 28], device=device), 0.0)
+    check("triton", inputs | {"a": inputs["a"] + 6, "state": None})
+    assert [redo.tolist() for redo in verdicts] == [[True, False, True]] * 2
 
 
 @pytest.mark.parametrize("length", [2, 20])

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from rwkv_peft.ops.documents import document_count
 from rwkv_peft.ops.kernels.chunks import slot_count
 from rwkv_peft.ops.kernels.tiling import is_hopper, multiprocessors
-from rwkv_peft.ops.kernels.wkv7_guard import Guard, needs_guard
+from rwkv_peft.ops.kernels.wkv7_guard import Guard, blank_sums, needs_guard
 from rwkv_peft.ops.kernels.wkv7_keys import wkv7_key_gradient_kernel
 from rwkv_peft.ops.kernels.wkv7_scan import wkv7_scan_kernel, wkv7_transition_kernel
 from rwkv_peft.ops.kernels.wkv7_values import wkv7_output_kernel, wkv7_value_gradient_kernel
@@ -131,10 +131,10 @@ class _Launcher:
         )
         self.layout = (bounds, self.documents, self.length, self.heads, self.sizes)
         if not backward and needs_guard(r):
-            overlaps = r.new_empty(self.slots, self.heads, dtype=torch.float32)
+            overlaps = blank_sums(r, bounds, self.slots, self.heads)
         self.overlaps, self.guard = overlaps, None
         if overlaps is not None:
-            results = ("dv", "da") if backward else ("y",)
+            results = ("dv", "da", "dk") if backward else ("y",)
             self.guard = Guard(self.inputs, self.p, overlaps, results, self.layout)
 
     def forward(
@@ -169,7 +169,7 @@ class _Launcher:
             self._scan(dy, saved.inverses, ends, d_states)
         relay = _Relay(dy, d_bonus, d_states, u, torch.empty_like(u), self._per_token())
         dx = Wkv7Inputs(*map(torch.empty_like, self.inputs))
-        dv_watch, da_watch = self.guard.watches if self.guard else (None, None)
+        watches = self.guard.watches if self.guard else (None,) * 3
         wkv7_value_gradient_kernel[self.grid](
             self.inputs,
             self.p,
@@ -177,7 +177,7 @@ class _Launcher:
             saved.inverses,
             dx.v,
             relay,
-            dv_watch,
+            watches[0],
             *self.layout,
             **self.options,
         )
@@ -188,7 +188,7 @@ class _Launcher:
             relay,
             dx,
             shares,
-            da_watch,
+            watches[1:],
             *self.layout,
             **_options(4),
         )

@@ -13,32 +13,32 @@ from torch import Tensor
 
 from rwkv_peft.ops.kernels.chunks import document_span
 
-_CELLS_AT_ONCE = tl.constexpr(512)
-# Repeats are looked for at this distance, which the shortest cycles divide, in so many places.
-_LAG, _SAMPLES = tl.constexpr(12), tl.constexpr(32)
+_CELLS_AT_ONCE = tl.constexpr(2048)
+# Repeats are looked for in so many places, at a distance that the lengths of short cycles divide.
+_SAMPLES, _SHORT_LAG, _LONG_LAG = tl.constexpr(32), tl.constexpr(12), tl.constexpr(240)
 # Two values are the same if their squared distance is under this share of their squared size.
 _SAME = tl.constexpr(0.05)
 
 
 class Rule(NamedTuple):
-    """Too coarse is where (overlap^2 + floor) * part sums to more than limit * whole does.
+    """A batch is too coarse if (1 + overlap)^power * part exceeds limit * whole.
 
-    The overlap is the sum of squares of a row of L, averaged over the chunk's tokens.
+    The overlap is the sum of squares of a row of L, averaged over all tokens and heads.
     """
 
-    floor: float
+    power: int
     limit: float
 
 
 # docs/kernels.md tells how these were chosen.
-RULES = {"y": Rule(0, 10), "dv": Rule(0, 4), "da": Rule(1, 1.3)}
+RULES = {"y": Rule(4, 3500), "dv": Rule(2, 45), "da": Rule(1, 4.5), "dk": Rule(2, 9)}
 
 
 class Watch(NamedTuple):
     """The sums of squares for one result, and its rule."""
 
     squares: Tensor  # [slots, H, 2]: of the part and of the whole
-    FLOOR: tl.constexpr
+    POWER: tl.constexpr
     LIMIT: tl.constexpr
 
 
@@ -55,20 +55,35 @@ def _add_both(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tupl
 
 
 @triton.jit
-def record(watch: tl.tuple, cell: tl.tensor, part: tl.tensor, whole: tl.tensor) -> None:
+def row_squares(part: tl.tensor, whole: tl.tensor) -> tl.tuple:
+    return tl.sum(part * part, 1), tl.sum(whole * whole, 1)
+
+
+@triton.jit
+def record(watch: tl.tuple, cell: tl.tensor, rows: tl.tuple) -> None:
     if watch is not None:
-        rows = tl.sum(part * part, 1), tl.sum(whole * whole, 1)
         of_part, of_whole = tl.reduce(rows, 0, _add_both)
         tl.store(watch.squares + cell * 2, of_part)
         tl.store(watch.squares + cell * 2 + 1, of_whole)
 
 
 @triton.jit
-def _excess(watch: tl.tuple, overlap: tl.tensor, cells: tl.tensor, real: tl.tensor) -> tl.tensor:
-    part, whole = tl.load(
-        watch.squares + cells[:, None] * 2 + tl.arange(0, 2), real[:, None], 0
-    ).split()
-    return (overlap * overlap + watch.FLOOR) * part - watch.LIMIT * whole
+def _cancels(overlaps: tl.tensor, watches: tl.tuple, cells: int, tokens: tl.tensor) -> tl.tensor:
+    """Whether any rule is broken. `tokens` counts each head's."""
+    overlap = tl.zeros((_CELLS_AT_ONCE,), tl.float32)
+    sums = (tl.zeros((_CELLS_AT_ONCE, 2), tl.float32),) * len(watches)
+    for first in range(0, cells, _CELLS_AT_ONCE):
+        cell = first + tl.arange(0, _CELLS_AT_ONCE)
+        overlap += tl.load(overlaps + cell, cell < cells, 0)
+        both, added = cell[:, None] * 2 + tl.arange(0, 2), sums[:0]
+        for i in tl.static_range(len(watches)):
+            added += (sums[i] + tl.load(watches[i].squares + both, cell[:, None] < cells, 0),)
+        sums = added
+    growth, broken = tl.log2(1 + tl.sum(overlap) / tokens), False
+    for i in tl.static_range(len(watches)):
+        part, whole = tl.sum(sums[i], 0).split()
+        broken |= tl.exp2(growth * watches[i].POWER) * part > watches[i].LIMIT * whole
+    return broken
 
 
 @triton.jit
@@ -76,43 +91,34 @@ def _repeats(
     v: tl.tensor, start: tl.tensor, tokens: tl.tensor, H: int, N: tl.constexpr
 ) -> tl.tensor:
     """Whether most of a document is one short cycle. Its roundings then add up, chunk on chunk."""
+    lag = tl.where(tokens > 2 * _LONG_LAG, _LONG_LAG, _SHORT_LAG)
     sample = tl.arange(0, _SAMPLES)[:, None]
-    token = tl.maximum(tokens - _LAG, 0).to(tl.int64) * sample // _SAMPLES
-    real = token + _LAG < tokens
+    token = tl.maximum(tokens - lag, 0).to(tl.int64) * sample // _SAMPLES
+    real = token + lag < tokens
     pointers = v + ((start + token) * H + sample % H) * N + tl.arange(0, N)
     early = tl.load(pointers, real, 0.0).to(tl.float32)
-    change = tl.load(pointers + _LAG * H * N, real, 0.0).to(tl.float32) - early
+    change = tl.load(pointers + lag * H * N, real, 0.0).to(tl.float32) - early
     same = tl.sum(change * change - _SAME * early * early, 1) < 0
     return tl.sum(same.to(tl.int32)) > _SAMPLES // 2
 
 
-@triton.jit(do_not_specialize=["documents", "length", "H"])
+@triton.jit(do_not_specialize=["cells", "rows", "documents", "length", "H"])
 def wkv7_verdict_kernel(
     v: tl.tensor,
     overlaps: tl.tensor,
     watches: tl.tuple,
     redo: tl.tensor,
+    cells: int,
+    rows: int,
     bounds: tl.tensor,
     documents: int,
     length: int,
     H: int,
     S: tl.tuple,
 ) -> None:
-    """Set `redo` for a document, from all its chunks and heads."""
+    """Set `redo` for a document: if it repeats, or if terms cancel in the batch as a whole."""
     document = tl.program_id(0)
-    start, tokens, slot = document_span(document, bounds, length, S.C)
-    too_coarse = _repeats(v, start, tokens, H, S.N)
-    count = tl.cdiv(tokens, S.C) * H
-    excesses = (tl.zeros((_CELLS_AT_ONCE,), tl.float32),) * len(watches)
-    for first in range(0, count, _CELLS_AT_ONCE):
-        index = first + tl.arange(0, _CELLS_AT_ONCE)
-        cells, real = slot * H + index, index < count
-        chunk_tokens = tl.clamp((tokens - index // H * S.C).to(tl.float32), 1, S.C)
-        overlap = tl.load(overlaps + cells, real, 0) / chunk_tokens
-        added: tl.tuple = ()
-        for i in tl.static_range(len(watches)):
-            added += (excesses[i] + _excess(watches[i], overlap, cells, real),)
-        excesses = added
-    for i in tl.static_range(len(watches)):
-        too_coarse |= tl.sum(excesses[i]) > 0
-    tl.store(redo + document, too_coarse)
+    start, tokens, _ = document_span(document, bounds, length, S.C)
+    repeats = _repeats(v, start, tokens, H, S.N)
+    cancels = _cancels(overlaps, watches, cells, rows.to(tl.float32) * length * H)
+    tl.store(redo + document, (repeats | cancels) & (tokens > 0))

@@ -31,6 +31,11 @@ def needs_guard(r: Tensor) -> bool:
     return r.dtype != torch.float32 and r.shape[1] > 1
 
 
+def blank_sums(like: Tensor, bounds: Tensor | None, *shape: int) -> Tensor:
+    """Zeros for packed rows, which leave some slots unused."""
+    return (like.new_empty if bounds is None else like.new_zeros)(shape, dtype=torch.float32)
+
+
 class Guard:
     """For one pass. The chunk kernels fill `overlaps` going forward, and the `watches`."""
 
@@ -44,15 +49,19 @@ class Guard:
     ) -> None:
         self._inputs, self._p, self._overlaps, self._layout = inputs, p, overlaps, layout
         self.watches = tuple(
-            Watch(overlaps.new_empty(*overlaps.shape, 2), *map(tl.constexpr, RULES[result]))
+            Watch(
+                blank_sums(overlaps, layout[0], *overlaps.shape, 2),
+                *map(tl.constexpr, RULES[result]),
+            )
             for result in results
         )
 
     def verdict(self) -> Tensor:
         """Which documents to do again."""
         redo = self._overlaps.new_empty(self._layout[1], dtype=torch.bool)
+        v, overlaps = self._inputs.v, self._overlaps
         wkv7_verdict_kernel[redo.shape](
-            self._inputs.v, self._overlaps, self.watches, redo, *self._layout, num_warps=16
+            v, overlaps, self.watches, redo, overlaps.numel(), len(v), *self._layout, num_warps=16
         )
         return redo
 

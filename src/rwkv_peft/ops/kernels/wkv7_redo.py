@@ -178,7 +178,7 @@ def _walk_back(
         d_state = d_state * decay - du * kk
         radial = tl.sum((db * alpha - da) * unit_keys(raw, shrink), 1, keep_dims=True)
         of_step = dr, da, dk, db, d_decay * tl.exp2(-halvings(raw))
-        added, _ = store_input_gradients(
+        added, _, _ = store_input_gradients(
             raw, alpha, shrink, of_step, radial, d_bonus, _store_keys, dx, place
         )
         tl.store(_values(dx.v, place, N), dv)
@@ -268,7 +268,7 @@ def wkv7_redo_gradient_kernel(
             for span in range(spans - 1, -1, -1):
                 begin, count = first + span * SPAN * H, tl.minimum(tokens - span * SPAN, SPAN)
                 runs, run_cell = tl.cdiv(count, RUN), program * (SPAN // RUN)
-                _prefetch(x + (incoming[0],), begin, count, H, S.N)
+                _prefetch((x.r, x.w, x.k, x.v, x.a, incoming[0]), begin, count, H, S.N)
                 tl.debug_barrier()
                 state = tl.load(square(kept.before_spans, span_cell + span * H, S.N))
                 for run in range(runs):
