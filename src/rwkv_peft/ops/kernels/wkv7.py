@@ -134,7 +134,7 @@ class _Launcher:
             overlaps = blank_sums(r, bounds, self.slots, self.heads)
         self.overlaps, self.guard = overlaps, None
         if overlaps is not None:
-            results = ("dv", "da", "dk") if backward else ("y",)
+            results = ("dv", "da") if backward else ("y",)
             self.guard = Guard(self.inputs, self.p, overlaps, results, self.layout)
 
     def forward(
@@ -169,7 +169,7 @@ class _Launcher:
             self._scan(dy, saved.inverses, ends, d_states)
         relay = _Relay(dy, d_bonus, d_states, u, torch.empty_like(u), self._per_token())
         dx = Wkv7Inputs(*map(torch.empty_like, self.inputs))
-        watches = self.guard.watches if self.guard else (None,) * 3
+        dv_watch, da_watch = self.guard.watches if self.guard else (None, None)
         wkv7_value_gradient_kernel[self.grid](
             self.inputs,
             self.p,
@@ -177,7 +177,7 @@ class _Launcher:
             saved.inverses,
             dx.v,
             relay,
-            watches[0],
+            dv_watch,
             *self.layout,
             **self.options,
         )
@@ -188,7 +188,7 @@ class _Launcher:
             relay,
             dx,
             shares,
-            watches[1:],
+            da_watch,
             *self.layout,
             **_options(4),
         )

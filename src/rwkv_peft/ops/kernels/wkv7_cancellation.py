@@ -31,7 +31,7 @@ class Rule(NamedTuple):
 
 
 # docs/kernels.md tells how these were chosen.
-RULES = {"y": Rule(4, 3500), "dv": Rule(2, 45), "da": Rule(1, 4.5), "dk": Rule(2, 9)}
+RULES = {"y": Rule(4, 3500), "dv": Rule(2, 45), "da": Rule(1, 4.5)}
 
 
 class Watch(NamedTuple):
@@ -55,13 +55,9 @@ def _add_both(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tupl
 
 
 @triton.jit
-def row_squares(part: tl.tensor, whole: tl.tensor) -> tl.tuple:
-    return tl.sum(part * part, 1), tl.sum(whole * whole, 1)
-
-
-@triton.jit
-def record(watch: tl.tuple, cell: tl.tensor, rows: tl.tuple) -> None:
+def record(watch: tl.tuple, cell: tl.tensor, part: tl.tensor, whole: tl.tensor) -> None:
     if watch is not None:
+        rows = tl.sum(part * part, 1), tl.sum(whole * whole, 1)
         of_part, of_whole = tl.reduce(rows, 0, _add_both)
         tl.store(watch.squares + cell * 2, of_part)
         tl.store(watch.squares + cell * 2 + 1, of_whole)
@@ -109,7 +105,7 @@ def wkv7_verdict_kernel(
     watches: tl.tuple,
     redo: tl.tensor,
     cells: int,
-    rows: int,
+    rows: tl.tensor,
     bounds: tl.tensor,
     documents: int,
     length: int,

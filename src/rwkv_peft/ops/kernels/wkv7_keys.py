@@ -8,7 +8,7 @@ import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span
 from rwkv_peft.ops.kernels.products import dot, held_back
-from rwkv_peft.ops.kernels.wkv7_cancellation import record, row_squares
+from rwkv_peft.ops.kernels.wkv7_cancellation import record
 from rwkv_peft.ops.kernels.wkv7_chunk import (
     LOG2_E,
     MAX_HALVINGS,
@@ -89,8 +89,8 @@ def store_input_gradients(
 ) -> tl.tuple:
     """Turn the gradients of r, -kk, the scaled k, b and the log-decay into those of the inputs.
 
-    `radial` is kk . d_kk. Returns each token's share of the parameters' gradients, and for a
-    and k the `row_squares` of the part of the gradient that comes through b, and of all of it.
+    `radial` is kk . d_kk. Returns each token's share of the parameters' gradients, and the part
+    of a's that comes through b.
     """
     dr, d_minus_kk, dk, db, d_log_decay = of_step
     step = halvings(raw)
@@ -104,12 +104,10 @@ def store_input_gradients(
     dk += pull * r
     da = (db * kk + dk * k * k_a) * (alpha - alpha * alpha)
     STORE(dx.a, place, da)
-    a_squares = row_squares(db * kk * (alpha - alpha * alpha), da)
     d_raw_kk = (db * alpha - d_minus_kk - kk * radial) * shrink
-    d_raw_k = d_raw_kk * k_k + dk * k_scale
-    STORE(dx.k, place, d_raw_k)
+    STORE(dx.k, place, d_raw_kk * k_k + dk * k_scale)
     shares = dw, da, d_raw_kk * k, dk * k * (alpha - 1.0), d_bonus * r * (k * k_scale)
-    return shares, a_squares, row_squares(db * alpha * shrink * k_k, d_raw_k)
+    return shares, db * kk * (alpha - alpha * alpha)
 
 
 @triton.jit(do_not_specialize=["documents", "length", "H"])
@@ -120,7 +118,7 @@ def wkv7_key_gradient_kernel(
     relay: tl.tuple,
     dx: tl.tuple,
     dp: tl.tuple,
-    watches: tl.tuple,
+    watch: tl.tuple,
     bounds: tl.tensor,
     documents: int,
     length: int,
@@ -157,15 +155,12 @@ def wkv7_key_gradient_kernel(
     undone = tl.exp2(total)
     kept = tl.rsqrt(undone) * tl.rsqrt(undone)
     plain = dr_ * kept, da_ * kept * tl.exp2(halvings(raw)), dk_ * undone, db_ * undone, d_log_decay
-    shares, da, dk = store_input_gradients(
+    shares, erasing = store_input_gradients(
         raw, alpha, shrink, plain, radial, d_bonus, store_keys, dx, keys
     )
     if dp.w0 is not None:
         share = cell.to(tl.int64) * S.N + key + key_order(S.KEYS)
         for i in tl.static_range(5):
             tl.store(dp[i] + share, tl.sum(shares[i], 0))
-    # One block of keys is sample enough for each.
-    if key == 0:
-        record(watches[0], cell, da)
-    if key == S.N - S.KEYS:
-        record(watches[1], cell, dk)
+    if key == 0:  # the first block of keys is sample enough
+        record(watch, cell, erasing, shares[1])

@@ -178,7 +178,7 @@ def _walk_back(
         d_state = d_state * decay - du * kk
         radial = tl.sum((db * alpha - da) * unit_keys(raw, shrink), 1, keep_dims=True)
         of_step = dr, da, dk, db, d_decay * tl.exp2(-halvings(raw))
-        added, _, _ = store_input_gradients(
+        added, _ = store_input_gradients(
             raw, alpha, shrink, of_step, radial, d_bonus, _store_keys, dx, place
         )
         tl.store(_values(dx.v, place, N), dv)

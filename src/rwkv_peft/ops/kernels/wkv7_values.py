@@ -10,7 +10,7 @@ import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
 from rwkv_peft.ops.kernels.products import dot, held_back
-from rwkv_peft.ops.kernels.wkv7_cancellation import record, record_overlap, row_squares
+from rwkv_peft.ops.kernels.wkv7_cancellation import record, record_overlap
 from rwkv_peft.ops.kernels.wkv7_chunk import (
     chunk_decay,
     gates,
@@ -103,7 +103,7 @@ def wkv7_output_kernel(
             store_values(saved_u, tile, u)
         output = dot(pairs(r_, held_back(b_), "le"), u, direct)
         store_values(y, tile, output)
-        record(watch, cell, row_squares(direct, output))
+        record(watch, cell, direct, output)
         if not S.SPLIT:
             state = with_chunk(state, v, k_, u, b_) * decay
     if not S.SPLIT:
@@ -156,7 +156,7 @@ def wkv7_value_gradient_kernel(
         store_values(relay.du, tile, du)
         gradient = dot(pairs(k_, a_, "gt"), du, direct)
         store_values(dv, tile, gradient)
-        record(watch, cell, row_squares(direct, gradient))
+        record(watch, cell, direct, gradient)
         if not S.SPLIT:
             d_state = with_chunk(d_state, dy, r_, du, a_)
     if not S.SPLIT:
