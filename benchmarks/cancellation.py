@@ -88,7 +88,7 @@ def layers_of_a_step(folder: Path, flags: dict[str, Any]) -> list[Problem]:
                     y.register_hook(gradient.copy_)
         return outputs
 
-    step = {"state_tune": True, "micro_bsz": 8, "epoch_steps": 1, "cuda_graph": False}
+    step = {"state_tune": True, "epoch_steps": 1, "cuda_graph": False}
     with mock.patch.object(v7, "wkv7", spy):
         run(folder / "step", step | flags)
     return problems
@@ -155,10 +155,12 @@ def main() -> None:
     parser.add_argument("--load_model")
     parser.add_argument("--data_file", nargs="+")
     parser.add_argument("--tokenizer")
+    parser.add_argument("--micro_bsz", type=int, default=8)
     args = parser.parse_args()
     logging.basicConfig(level=logging.ERROR)
     random.seed(args.seed)
-    flags = {n: x for n in ("load_model", "data_file", "tokenizer") if (x := getattr(args, n))}
+    names = "load_model", "data_file", "tokenizer", "micro_bsz"
+    flags = {name: value for name in names if (value := getattr(args, name))}
     for line in report_layers(flags) if args.layers else report_constructed(args.cases):
         print(line, flush=True)
 

@@ -8,6 +8,8 @@ import torch
 
 from rwkv_peft.config.data import DataSettings
 from rwkv_peft.data import buckets, order, samples
+from rwkv_peft.data.batch import packed, padded
+from rwkv_peft.data.corpus import Example
 from rwkv_peft.data.dataset import open_evaluation
 from rwkv_peft.errors import UserError
 from rwkv_peft.ops.targets import IGNORED
@@ -279,3 +281,11 @@ def test_windows_report_documents_without_an_answer(tmp_path, caplog):
     prefix = write_binidx(tmp_path / "d", [[*b"Assistant: a", 0], [*b"Answer: b", 0]])
     training(prefix, ctx_len=4, loss_mask="qa")
     assert "1 of 2 documents teach nothing" in caplog.text
+
+
+def test_padding_repeats_the_text_and_never_counts():
+    example = Example(np.arange(1, 6), np.arange(2, 7))
+    for batch in (padded([example], (2, 8)), packed([example], 16, slots=2)):
+        tokens, targets = batch.tokens.flatten(), batch.targets.flatten()
+        assert tokens[:5].tolist() == [1, 2, 3, 4, 5] and set(tokens[5:].tolist()) == set(range(6))
+        assert targets.tolist() == [2, 3, 4, 5, 6, *[IGNORED] * 11]

@@ -1,6 +1,6 @@
 """RWKV-7 again, a token at a time in fp32, for the documents that wkv7_cancellation picks.
 
-A program holds one head's state. Vectors along the keys are [1, N], along the values [N, 1].
+A program holds one head's state. Vectors along the keys are [COPIES, N], along the values [N, 1].
 
 A CUDA graph cannot allocate for only those documents, so backward keeps few states: one for every
 SPAN tokens, and within the span at hand one for every RUN. Inside a run it undoes the steps, which
