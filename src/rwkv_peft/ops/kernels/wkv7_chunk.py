@@ -195,7 +195,7 @@ def reads(
     """u = S a at each step, and the part of y that does not come through u.
 
     Where a token repeats, the inverse takes differences of sums that grow along the chunk, so
-    those need two bf16 parts. A chunk's map, which has no `before`, adds them up again.
+    those need two bf16 parts. A chunk's map, which has no `before`, takes only one.
     """
     return _recall(a_, r_, k_, v, inverse, before, "lt", "le", before is not None)
 
