@@ -101,7 +101,7 @@ def _load_going_back(
 
 @triton.jit
 def _prepare(token: tl.tuple, parameters: tl.tuple) -> tl.tuple:
-    """The token as `Raw`, its alpha and `inverse_norm`, and the step's r, decay, k, kk, b and v."""
+    """The token as `Raw`, its alpha and `inverse_norm`, and the step's r, decay, k, kk and b."""
     w, k, a, r = [z.to(tl.float32) for z in token]
     raw = Raw(w, k, a, r, *parameters)
     alpha, shrink = rate(raw), inverse_norm(raw)[:, None]
