@@ -149,7 +149,7 @@ def invert(a_: tl.tensor, b_: tl.tensor) -> tl.tuple:
     i, j = token[:, None], token[None, :]
     links = dot(a_, tl.trans(b_))
     inverse = tl.where(i == j, 1.0, tl.where((i ^ 1 == j) & (j < i), links, 0.0))
-    links = triangle(links.to(a_.dtype), "lt")
+    links = triangle(links.to(a_.dtype), "lt", ALONE=True)
     overlap = tl.sum(widen(links) * widen(links), 1)
     for level in tl.static_range(1, 6):
         if 1 << level < a_.shape[0]:
@@ -195,9 +195,9 @@ def reads(
     """u = S a at each step, and the part of y that does not come through u.
 
     Where a token repeats, the inverse takes differences of sums that grow along the chunk, so
-    those need two bf16 parts. A chunk's map, which has no `before`, takes only one.
+    those need two bf16 parts.
     """
-    return _recall(a_, r_, k_, v, inverse, before, "lt", "le", before is not None)
+    return _recall(a_, r_, k_, v, inverse, before, "lt", "le", True)
 
 
 @triton.jit

@@ -45,6 +45,12 @@ def _add_sums_to_end(total: tl.tensor, x: tl.tensor, OPERAND: tl.constexpr) -> t
 
 
 @triton.jit
+def _sum_rows(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Of both tiles, in one reduction if they have the same shape."""
+    return tl.sum(x + y, 0) if x.shape[0] == y.shape[0] else tl.sum(x, 0) + tl.sum(y, 0)
+
+
+@triton.jit
 def _operand_gradients(
     decayed: tl.tuple, values: tl.tuple, before: tl.tensor, d_after: tl.tensor
 ) -> tl.tuple:
@@ -64,8 +70,7 @@ def _operand_gradients(
     dr_, da_ = dot(d_rk, k_, dr_), dot(d_ak, k_, da_)
 
     db_, dk_ = dot(u, d_after), dot(v, d_after)
-    d_closing = tl.sum(widen(b_) * db_ + widen(k_) * dk_, 0)
-    d_closing += tl.sum(widen(before) * widen(d_after), 0)
+    d_closing = _sum_rows(widen(b_) * db_ + widen(k_) * dk_, widen(before) * widen(d_after))
     db_, dk_ = dot(tl.trans(d_rb), r_, db_), dot(tl.trans(d_rk), r_, dk_)
     db_, dk_ = dot(tl.trans(d_ab), a_, db_), dot(tl.trans(d_ak), a_, dk_)
 

@@ -47,16 +47,21 @@ def two_parts(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def triangle(x: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
-    """Zero x except where its column is "lt", "le", "ge" or "gt" its row."""
+def triangle(x: tl.tensor, KEEP: tl.constexpr, ALONE: tl.constexpr = False) -> tl.tensor:
+    """Zero x except where its column is "lt", "le", "ge" or "gt" its row.
+
+    ptxas keeps a mask in 16 registers until its last use. One made ALONE is not shared with others.
+    """
+    BASE: tl.constexpr = 0x4100 if ALONE else 0x4000
     token = tl.arange(0, x.shape[0])
     row, column = token[:, None], token[None, :]
     if x.dtype != tl.float32:
-        # Offset by 0x4000, the indices are ordinary fp16 numbers, which compare two at a time.
+        # Offset by BASE, the indices are ordinary fp16 numbers, which compare two at a time.
+        # Bits 1 and 2 of a column depend on the thread. Without them it is a constant.
         return tl.inline_asm_elementwise(
             "{.reg .b32 keep; set." + KEEP + ".u32.f16x2 keep, $2, $3; and.b32 $0, $1, keep;}",
             "=r,r,r,r",
-            [x, (column + 0x4000).to(tl.int16), (row + 0x4000).to(tl.int16)],
+            [x, ((column & ~6) + BASE).to(tl.int16), (row - (column & 6) + BASE).to(tl.int16)],
             x.dtype,
             is_pure=True,
             pack=2,
@@ -79,7 +84,7 @@ def triangle_of_ones(like: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
         ones = tl.inline_asm_elementwise(
             "mov.b32 $0, $1;", "=r,r,r", [ones, like], like.dtype, is_pure=True, pack=2
         )
-    return triangle(ones, KEEP)
+    return triangle(ones, KEEP, ALONE=True)
 
 
 @triton.jit

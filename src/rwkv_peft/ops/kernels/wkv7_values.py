@@ -7,9 +7,10 @@ the card.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
-from rwkv_peft.ops.kernels.products import dot, held_back
+from rwkv_peft.ops.kernels.products import dot, held_back, opaque
 from rwkv_peft.ops.kernels.wkv7_cancellation import record, record_overlap
 from rwkv_peft.ops.kernels.wkv7_chunk import (
     chunk_decay,
@@ -49,6 +50,12 @@ def _span(
 
 
 @triton.jit
+def _afresh(chunk: tl.tensor, S: tl.tuple) -> tl.tensor:
+    """Hides that a walk counts. The compiler would carry every address along, and spill them."""
+    return opaque(chunk) if is_cuda() and not S.SPLIT else chunk
+
+
+@triton.jit
 def _bonus(raw: tl.tuple, alpha: tl.tensor) -> tl.tensor:
     k = widen(raw.k) * key_scale(alpha, raw.k_a)
     return tl.sum(k * widen(raw.r) * raw.r_k.to(tl.float32), 1)
@@ -77,7 +84,8 @@ def wkv7_output_kernel(
     start, tokens, slot = _span(program // H, bounds, documents, length, S)
     if not S.SPLIT:
         state = load_state(ends.source, program, S.N)
-    for chunk in tl.range(tl.cdiv(tokens, S.C), num_stages=1, disable_licm=True):
+    for done in tl.range(tl.cdiv(tokens, S.C), num_stages=1, disable_licm=True):
+        chunk = _afresh(done, S)
         place, count = (start + chunk * S.C) * H + head, tokens - chunk * S.C
         tile, cell = locate(place * S.N, count, H * S.N, S.C, S.N), (slot + chunk) * H + head
         raw = load_raw(x, p, tile, head * S.N)
@@ -134,7 +142,7 @@ def wkv7_value_gradient_kernel(
         d_state = load_state(ends.source, program, S.N)
     chunks = tl.cdiv(tokens, S.C)
     for done in tl.range(chunks, num_stages=1, disable_licm=True):
-        chunk = chunks - 1 - done
+        chunk = _afresh(chunks - 1 - done, S)
         place, count = (start + chunk * S.C) * H + head, tokens - chunk * S.C
         tile, cell = locate(place * S.N, count, H * S.N, S.C, S.N), (slot + chunk) * H + head
         raw = load_raw(x, p, tile, head * S.N)
