@@ -30,8 +30,11 @@ from tests.ops.test_wkv7 import MIXED, SLOW, STRONG, draw
 DEVICE, DTYPE = "cuda", torch.bfloat16
 # A constructed input takes one of each.
 CHOICES: dict[str, list[Any]] = {
-    # Which inputs repeat, and after how many tokens.
-    "cycle": [("k", 1), ("ka", 1), ("kv", 1), *(("rwkva", n) for n in (1, 2, 4, 5, 8, 16))],
+    "repeated": ["k", "ka", "kv", *["rwkva"] * 4],
+    "distinct_tokens": [1, 1, 1, 2, 3, 4, 5, 7, 8, 16, 23, 64],
+    "in_a_cycle": [True, True, False],
+    # The shares of the tokens and of the heads that repeat.
+    "extent": [*[(1, 1)] * 4, (0.5, 1), (1, 0.25)],
     "noise": [0, 0.03, 0.1, 0.3, 0.5, 1, 2],
     "decays": [SLOW, STRONG, MIXED, (-6, 1), (-4, -2), (-10, 0)],
     "a_bias": [-3, -1, 0, 1, 2, 3, 6],
@@ -59,9 +62,12 @@ def constructed(choice: dict[str, Any]) -> Problem:
     x = draw((1, choice["length"], 4, 64), choice["decays"], dtype=DTYPE)
     torch.manual_seed(random.getrandbits(32))
     x |= {name: x[name][:, torch.randperm(choice["length"])] for name in "rwkva"}
-    names, period = choice["cycle"]
-    turns = torch.arange(choice["length"]) % period
-    x |= {n: x[n][:, turns] + (n != "w") * choice["noise"] * x[n] for n in names}
+    order = torch.arange if choice["in_a_cycle"] else torch.randperm
+    turns = order(choice["length"]) % choice["distinct_tokens"]
+    tokens, heads = (int(share * n) for share, n in zip(choice["extent"], x["k"].shape[1:]))
+    for name in choice["repeated"]:
+        repeating = x[name][:, turns] + (name != "w") * choice["noise"] * x[name]
+        x[name][:, -tokens:, :heads] = repeating[:, -tokens:, :heads]
     if choice["even_parameters"]:
         x |= {"k_k": torch.full_like(x["k_k"], 0.85), "k_a": torch.ones_like(x["k_a"])}
     x["a"] += choice["a_bias"]

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from rwkv_peft.ops.documents import document_count
 from rwkv_peft.ops.kernels.chunks import slot_count
 from rwkv_peft.ops.kernels.tiling import is_hopper, multiprocessors
-from rwkv_peft.ops.kernels.wkv7_guard import Guard, blank_sums, needs_guard
+from rwkv_peft.ops.kernels.wkv7_guard import Findings, Guard, needs_guard
 from rwkv_peft.ops.kernels.wkv7_keys import wkv7_key_gradient_kernel
 from rwkv_peft.ops.kernels.wkv7_scan import wkv7_scan_kernel, wkv7_transition_kernel
 from rwkv_peft.ops.kernels.wkv7_values import wkv7_output_kernel, wkv7_value_gradient_kernel
@@ -110,7 +110,7 @@ class _Launcher:
         tensors: Sequence[Tensor],
         bounds: Tensor | None,
         backward: bool,
-        overlaps: Tensor | None = None,
+        findings: Findings | None = None,
     ) -> None:
         self.inputs, self.p = Wkv7Inputs(*tensors[:5]), Wkv7Parameters(*tensors[5:])
         r, self.bounds = self.inputs.r, bounds
@@ -130,12 +130,10 @@ class _Launcher:
             *map(tl.constexpr, (self.size, self.chunk, self.keys, self.split, stages))
         )
         self.layout = (bounds, self.documents, self.length, self.heads, self.sizes)
-        if not backward and needs_guard(r):
-            overlaps = blank_sums(r, bounds, self.slots, self.heads)
-        self.overlaps, self.guard = overlaps, None
-        if overlaps is not None:
-            results = ("dv", "da") if backward else ("y",)
-            self.guard = Guard(self.inputs, self.p, overlaps, results, self.layout)
+        self.findings, self.guard, self.overlaps = findings, None, None
+        if needs_guard(r):
+            self.guard = Guard(self.inputs, self.p, self.layout, self.slots, findings)
+            self.overlaps = self.guard.overlaps
 
     def forward(
         self, state: Tensor | None, u: Tensor | None
@@ -147,12 +145,12 @@ class _Launcher:
             saved = _Saved(self._per_chunk(self.size), self._per_chunk(self.chunk))
             if self.split:
                 self._scan(None, saved.inverses, ends, saved.states)
-        watched = self.overlaps, self.guard.watches[0] if self.guard else None
+        results = u, y, bonus, self.overlaps
         wkv7_output_kernel[self.grid](
-            self.inputs, self.p, ends, saved, u, y, bonus, *watched, *self.layout, **self.options
+            self.inputs, self.p, ends, saved, *results, *self.layout, **self.options
         )
         if self.guard:
-            self.guard.redo_output(ends, y, self.options)
+            self.findings = self.guard.redo_output(ends, y, self.options)
         return y, bonus, last, saved
 
     def backward(
@@ -169,17 +167,8 @@ class _Launcher:
             self._scan(dy, saved.inverses, ends, d_states)
         relay = _Relay(dy, d_bonus, d_states, u, torch.empty_like(u), self._per_token())
         dx = Wkv7Inputs(*map(torch.empty_like, self.inputs))
-        dv_watch, da_watch = self.guard.watches if self.guard else (None, None)
         wkv7_value_gradient_kernel[self.grid](
-            self.inputs,
-            self.p,
-            ends,
-            saved.inverses,
-            dx.v,
-            relay,
-            dv_watch,
-            *self.layout,
-            **self.options,
+            self.inputs, self.p, ends, saved.inverses, dx.v, relay, *self.layout, **self.options
         )
         wkv7_key_gradient_kernel[(self.slots * self.heads * self.size // self.keys,)](
             self.inputs,
@@ -188,7 +177,7 @@ class _Launcher:
             relay,
             dx,
             shares,
-            da_watch,
+            self.guard.squares if self.guard else None,
             *self.layout,
             **_options(4),
         )
@@ -244,7 +233,7 @@ class _Wkv7(torch.autograd.Function):
         u = torch.empty_like(launcher.inputs.v, dtype=launcher.operand)
         y, bonus, last, saved = launcher.forward(state, u)
         assert saved is not None
-        ctx.save_for_backward(bounds, launcher.overlaps, *saved, u, *tensors)
+        ctx.save_for_backward(bounds, *(launcher.findings or (None, None)), *saved, u, *tensors)
         ctx.set_materialize_grads(False)
         return y, bonus, last
 
@@ -253,8 +242,8 @@ class _Wkv7(torch.autograd.Function):
     def backward(
         ctx: Any, dy: Tensor | None, d_bonus: Tensor | None, d_last: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        bounds, overlaps, states, inverses, u, *tensors = ctx.saved_tensors
-        launcher = _Launcher(tensors, bounds, backward=True, overlaps=overlaps)
+        bounds, overlaps, redone, states, inverses, u, *tensors = ctx.saved_tensors
+        launcher = _Launcher(tensors, bounds, backward=True, findings=Findings(overlaps, redone))
         inputs, p = launcher.inputs, launcher.p
         if dy is None:
             dy = torch.zeros_like(inputs.r)

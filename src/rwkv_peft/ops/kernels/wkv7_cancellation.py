@@ -1,8 +1,8 @@
 """Finds the documents of RWKV-7 for which bf16 operands are too coarse.
 
-A step writes v k^T and erases along kk. Where keys or tokens repeat, the two nearly cancel, and
-their rounding outweighs what is left. So the kernels record sums of squares for each chunk and
-head: of the overlaps between its keys, of a result, and of a part of that result.
+A step writes v k^T and erases along kk. Where keys are alike, the two nearly cancel, and their
+rounding outweighs what is left. Where tokens repeat, so do their roundings, which then add up.
+docs/kernels.md tells how the limits were chosen.
 """
 
 from typing import NamedTuple
@@ -13,33 +13,24 @@ from torch import Tensor
 
 from rwkv_peft.ops.kernels.chunks import document_span
 
-_CELLS_AT_ONCE = tl.constexpr(2048)
-# Repeats are looked for in so many places, at a distance that the lengths of short cycles divide.
-_SAMPLES, _SHORT_LAG, _LONG_LAG = tl.constexpr(32), tl.constexpr(12), tl.constexpr(240)
-# Two values are the same if their squared distance is under this share of their squared size.
-_SAME = tl.constexpr(0.05)
+# The overlap is the sum of squares of a row of L, averaged over the batch's tokens and heads.
+MOST_OVERLAP = tl.constexpr(2.5)
+# Of (1 + overlap) * part / whole, for the sums of squares in `Squares`.
+MOST_CANCELLED = tl.constexpr(4.0)
+
+# So many tokens of a document are compared with those at so many lags, up to the longest.
+_SAMPLES, _LAGS, _LONGEST_LAG = tl.constexpr(32), tl.constexpr(32), tl.constexpr(64)
+# Squared distances, as shares of the squared size, and how many samples may be that near.
+_SIMILAR, _MOST_IN_A_CYCLE = tl.constexpr(0.25), tl.constexpr(12)
+_SAME, _MOST_WITH_TWINS = tl.constexpr(0.05), tl.constexpr(27)
+_CELLS_AT_ONCE = tl.constexpr(8192)
 
 
-class Rule(NamedTuple):
-    """A batch is too coarse if (1 + overlap)^power * part exceeds limit * whole.
+class Squares(NamedTuple):
+    """Sums of squares, each [slots, H]: of k's gradient through b, and of all k's gradient."""
 
-    The overlap is the sum of squares of a row of L, averaged over all tokens and heads.
-    """
-
-    power: int
-    limit: float
-
-
-# docs/kernels.md tells how these were chosen.
-RULES = {"y": Rule(4, 3500), "dv": Rule(2, 45), "da": Rule(1, 4.5)}
-
-
-class Watch(NamedTuple):
-    """The sums of squares for one result, and its rule."""
-
-    squares: Tensor  # [slots, H, 2]: of the part and of the whole
-    POWER: tl.constexpr
-    LIMIT: tl.constexpr
+    part: Tensor
+    whole: Tensor
 
 
 @triton.jit
@@ -55,54 +46,55 @@ def _add_both(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tupl
 
 
 @triton.jit
-def record(watch: tl.tuple, cell: tl.tensor, part: tl.tensor, whole: tl.tensor) -> None:
-    if watch is not None:
+def record_squares(squares: tl.tuple, cell: tl.tensor, part: tl.tensor, whole: tl.tensor) -> None:
+    if squares is not None:
         rows = tl.sum(part * part, 1), tl.sum(whole * whole, 1)
         of_part, of_whole = tl.reduce(rows, 0, _add_both)
-        tl.store(watch.squares + cell * 2, of_part)
-        tl.store(watch.squares + cell * 2 + 1, of_whole)
+        tl.store(squares.part + cell, of_part)
+        tl.store(squares.whole + cell, of_whole)
 
 
 @triton.jit
-def _cancels(overlaps: tl.tensor, watches: tl.tuple, cells: int, tokens: tl.tensor) -> tl.tensor:
-    """Whether any rule is broken. `tokens` counts each head's."""
-    overlap = tl.zeros((_CELLS_AT_ONCE,), tl.float32)
-    sums = (tl.zeros((_CELLS_AT_ONCE, 2), tl.float32),) * len(watches)
+def _total(x: tl.tensor, cells: int) -> tl.tensor:
+    sums = tl.zeros((_CELLS_AT_ONCE,), tl.float32)
     for first in range(0, cells, _CELLS_AT_ONCE):
         cell = first + tl.arange(0, _CELLS_AT_ONCE)
-        overlap += tl.load(overlaps + cell, cell < cells, 0)
-        both, added = cell[:, None] * 2 + tl.arange(0, 2), sums[:0]
-        for i in tl.static_range(len(watches)):
-            added += (sums[i] + tl.load(watches[i].squares + both, cell[:, None] < cells, 0),)
-        sums = added
-    growth, broken = tl.log2(1 + tl.sum(overlap) / tokens), False
-    for i in tl.static_range(len(watches)):
-        part, whole = tl.sum(sums[i], 0).split()
-        broken |= tl.exp2(growth * watches[i].POWER) * part > watches[i].LIMIT * whole
-    return broken
+        sums += tl.load(x + cell, cell < cells, 0)
+    return tl.sum(sums)
+
+
+@triton.jit
+def _near(
+    x: tl.tensor, start: tl.tensor, tokens: tl.tensor, H: int, N: tl.constexpr, SHARE: tl.constexpr
+) -> tl.tensor:
+    """[sample, lag]: 1 where a later token is near the sample, in the first channels of a head."""
+    longest = tl.minimum(tokens // 2, _LONGEST_LAG)
+    sample = tl.arange(0, _SAMPLES)[:, None, None]
+    lag = longest - tl.arange(0, _LAGS)[None, :, None]
+    token = start + (tokens - longest).to(tl.int64) * sample // _SAMPLES
+    pointers = x + (token * H + sample % H) * N + tl.arange(0, min(N, 32))[None, None, :]
+    early = tl.load(pointers, longest > 0, 0.0).to(tl.float32)
+    # A short document has fewer lags. The rest load zeros, which are never near.
+    change = tl.load(pointers + lag * H * N, lag > 0, 0.0).to(tl.float32) - early
+    return (tl.sum(change * change, 2) < SHARE * tl.sum(early * early, 2)).to(tl.int32)
 
 
 @triton.jit
 def _repeats(
-    v: tl.tensor, start: tl.tensor, tokens: tl.tensor, H: int, N: tl.constexpr
+    x: tl.tuple, start: tl.tensor, tokens: tl.tensor, H: int, N: tl.constexpr
 ) -> tl.tensor:
-    """Whether most of a document is one short cycle. Its roundings then add up, chunk on chunk."""
-    lag = tl.where(tokens > 2 * _LONG_LAG, _LONG_LAG, _SHORT_LAG)
-    sample = tl.arange(0, _SAMPLES)[:, None]
-    token = tl.maximum(tokens - lag, 0).to(tl.int64) * sample // _SAMPLES
-    real = token + lag < tokens
-    pointers = v + ((start + token) * H + sample % H) * N + tl.arange(0, N)
-    early = tl.load(pointers, real, 0.0).to(tl.float32)
-    change = tl.load(pointers + lag * H * N, real, 0.0).to(tl.float32) - early
-    same = tl.sum(change * change - _SAME * early * early, 1) < 0
-    return tl.sum(same.to(tl.int32)) > _SAMPLES // 2
+    """Whether many of a document's values run in a cycle, or nearly all its keys come again."""
+    in_a_cycle = tl.max(tl.sum(_near(x.v, start, tokens, H, N, _SIMILAR), 0))
+    with_twins = tl.sum(tl.max(_near(x.k, start, tokens, H, N, _SAME), 1))
+    return (in_a_cycle > _MOST_IN_A_CYCLE) | (with_twins > _MOST_WITH_TWINS)
 
 
 @triton.jit(do_not_specialize=["cells", "rows", "documents", "length", "H"])
 def wkv7_verdict_kernel(
-    v: tl.tensor,
+    x: tl.tuple,
     overlaps: tl.tensor,
-    watches: tl.tuple,
+    squares: tl.tuple,
+    redone: tl.tensor,
     redo: tl.tensor,
     cells: int,
     rows: tl.tensor,
@@ -112,9 +104,13 @@ def wkv7_verdict_kernel(
     H: int,
     S: tl.tuple,
 ) -> None:
-    """Set `redo` for a document: if it repeats, or if terms cancel in the batch as a whole."""
+    """Set `redo` for a document. Only backward has `squares`, and forward's verdict, `redone`."""
     document = tl.program_id(0)
     start, tokens, _ = document_span(document, bounds, length, S.C)
-    repeats = _repeats(v, start, tokens, H, S.N)
-    cancels = _cancels(overlaps, watches, cells, rows.to(tl.float32) * length * H)
-    tl.store(redo + document, (repeats | cancels) & (tokens > 0))
+    overlap = _total(overlaps, cells) / (rows.to(tl.float32) * length * H)
+    if squares is None:
+        coarse = (overlap > MOST_OVERLAP) | _repeats(x, start, tokens, H, S.N)
+    else:
+        part, whole = _total(squares.part, cells), _total(squares.whole, cells)
+        coarse = ((1 + overlap) * part > MOST_CANCELLED * whole) | tl.load(redone + document)
+    tl.store(redo + document, coarse & (tokens > 0))

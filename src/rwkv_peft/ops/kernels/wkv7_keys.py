@@ -8,7 +8,7 @@ import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span
 from rwkv_peft.ops.kernels.products import dot, held_back
-from rwkv_peft.ops.kernels.wkv7_cancellation import record
+from rwkv_peft.ops.kernels.wkv7_cancellation import record_squares
 from rwkv_peft.ops.kernels.wkv7_chunk import (
     LOG2_E,
     MAX_HALVINGS,
@@ -94,8 +94,8 @@ def store_input_gradients(
 ) -> tl.tuple:
     """Turn the gradients of r, -kk, the scaled k, b and the log-decay into those of the inputs.
 
-    `radial` is kk . d_kk. Returns each token's share of the parameters' gradients, and the part
-    of a's that comes through b.
+    `radial` is kk . d_kk. Returns each token's share of the parameters' gradients, and k's
+    gradient as `Squares` has it: through b, and whole.
     """
     dr, d_minus_kk, dk, db, d_log_decay = of_step
     step = halvings(raw)
@@ -110,9 +110,10 @@ def store_input_gradients(
     da = (db * kk + dk * k * k_a) * (alpha - alpha * alpha)
     STORE(dx.a, place, da)
     d_raw_kk = (db * alpha - d_minus_kk - kk * radial) * shrink
-    STORE(dx.k, place, d_raw_kk * k_k + dk * k_scale)
+    d_raw_k = d_raw_kk * k_k + dk * k_scale
+    STORE(dx.k, place, d_raw_k)
     shares = dw, da, d_raw_kk * k, dk * k * (alpha - 1.0), d_bonus * r * (k * k_scale)
-    return shares, db * kk * (alpha - alpha * alpha)
+    return shares, (db * alpha * shrink * k_k, d_raw_k)
 
 
 @triton.jit(do_not_specialize=["documents", "length", "H"])
@@ -123,7 +124,7 @@ def wkv7_key_gradient_kernel(
     relay: tl.tuple,
     dx: tl.tuple,
     dp: tl.tuple,
-    watch: tl.tuple,
+    squares: tl.tuple,
     bounds: tl.tensor,
     documents: int,
     length: int,
@@ -160,7 +161,7 @@ def wkv7_key_gradient_kernel(
     undone = tl.exp2(total)
     kept = tl.rsqrt(undone) * tl.rsqrt(undone)
     plain = dr_ * kept, da_ * kept * tl.exp2(halvings(raw)), dk_ * undone, db_ * undone, d_log_decay
-    shares, erasing = store_input_gradients(
+    shares, watched = store_input_gradients(
         raw, alpha, shrink, plain, radial, d_bonus, store_keys, dx, keys
     )
     if dp.w0 is not None:
@@ -168,4 +169,4 @@ def wkv7_key_gradient_kernel(
         for i in tl.static_range(5):
             tl.store(dp[i] + share, tl.sum(shares[i], 0))
     if key == 0:  # the first block of keys is sample enough
-        record(watch, cell, erasing, shares[1])
+        record_squares(squares, cell, *watched)

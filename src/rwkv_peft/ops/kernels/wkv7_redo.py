@@ -16,7 +16,7 @@ from torch import Tensor
 from rwkv_peft.ops.kernels.chunks import document_span
 from rwkv_peft.ops.kernels.wkv7_chunk import Raw, halvings, inverse_norm, key_scale, rate, unit_keys
 from rwkv_peft.ops.kernels.wkv7_keys import store_input_gradients
-from rwkv_peft.ops.kernels.wkv7_tiles import square, swap_keys
+from rwkv_peft.ops.kernels.wkv7_tiles import load_state, square, swap_keys
 
 SPAN, RUN = tl.constexpr(128), tl.constexpr(16)
 
@@ -191,14 +191,6 @@ def _load_parameters(p: tl.tuple, head: tl.tensor, N: tl.constexpr) -> tl.tuple:
     return [tl.load(_keys(z, head, N)).to(tl.float32) for z in p]
 
 
-@triton.jit
-def _state_or_zeros(x: tl.tensor, index: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    if x is None:
-        return tl.zeros((N, N), tl.float32)
-    else:
-        return tl.load(square(x, index, N))
-
-
 @triton.jit(do_not_specialize=["documents", "length", "H"])
 def wkv7_redo_output_kernel(
     x: tl.tuple,
@@ -218,7 +210,7 @@ def wkv7_redo_output_kernel(
     document, head = program // H, program % H
     if tl.load(redo + document):
         start, tokens, _ = document_span(document, bounds, length, SPAN)
-        state = _state_or_zeros(ends.source, program, N)
+        state = swap_keys(load_state(ends.source, program, N))
         parameters = _load_parameters(p, head, N)
         for t in range(0, tokens, SPAN):
             first, count = (start + t) * H + head, tl.minimum(tokens - t, SPAN)
@@ -262,7 +254,7 @@ def wkv7_redo_gradient_kernel(
                     _prefetch((x.w, x.k, x.v, x.a), first + span * SPAN * H, SPAN, H, S.N)
                     state = _walk(x, parameters, state, first + span * SPAN * H, SPAN, H)
 
-            d_state = _state_or_zeros(ends.source, document * H + head, S.N)
+            d_state = swap_keys(load_state(ends.source, document * H + head, S.N))
             carried = d_state, (tl.zeros_like(parameters[0]),) * 5
             us = kept.us + program * SPAN * S.N
             for span in range(spans - 1, -1, -1):

@@ -11,7 +11,7 @@ from triton.language.target_info import is_cuda
 
 from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
 from rwkv_peft.ops.kernels.products import dot, held_back, opaque
-from rwkv_peft.ops.kernels.wkv7_cancellation import record, record_overlap
+from rwkv_peft.ops.kernels.wkv7_cancellation import record_overlap
 from rwkv_peft.ops.kernels.wkv7_chunk import (
     chunk_decay,
     gates,
@@ -71,7 +71,6 @@ def wkv7_output_kernel(
     y: tl.tensor,
     bonus: tl.tensor,
     overlaps: tl.tensor,
-    watch: tl.tuple,
     bounds: tl.tensor,
     documents: int,
     length: int,
@@ -109,9 +108,7 @@ def wkv7_output_kernel(
         u, direct = reads(r_, a_, k_, v, inverse, before)
         if saved_u is not None:
             store_values(saved_u, tile, u)
-        output = dot(pairs(r_, held_back(b_), "le"), u, direct)
-        store_values(y, tile, output)
-        record(watch, cell, direct, output)
+        store_values(y, tile, dot(pairs(r_, held_back(b_), "le"), u, direct))
         if not S.SPLIT:
             state = with_chunk(state, v, k_, u, b_) * decay
     if not S.SPLIT:
@@ -126,7 +123,6 @@ def wkv7_value_gradient_kernel(
     inverses: tl.tensor,
     dv: tl.tensor,
     relay: tl.tuple,
-    watch: tl.tuple,
     bounds: tl.tensor,
     documents: int,
     length: int,
@@ -162,9 +158,7 @@ def wkv7_value_gradient_kernel(
 
         du, direct = read_gradients(r_, k_, b_, dy, inverse, d_after)
         store_values(relay.du, tile, du)
-        gradient = dot(pairs(k_, a_, "gt"), du, direct)
-        store_values(dv, tile, gradient)
-        record(watch, cell, direct, gradient)
+        store_values(dv, tile, dot(pairs(k_, a_, "gt"), du, direct))
         if not S.SPLIT:
             d_state = with_chunk(d_state, dy, r_, du, a_)
     if not S.SPLIT:
