@@ -64,7 +64,9 @@ def constructed(choice: dict[str, Any]) -> Problem:
     x |= {name: x[name][:, torch.randperm(choice["length"])] for name in "rwkva"}
     order = torch.arange if choice["in_a_cycle"] else torch.randperm
     turns = order(choice["length"]) % choice["distinct_tokens"]
-    tokens, heads = (int(share * n) for share, n in zip(choice["extent"], x["k"].shape[1:]))
+    tokens, heads = (
+        int(share * n) for share, n in zip(choice["extent"], x["k"].shape[1:3], strict=True)
+    )
     for name in choice["repeated"]:
         repeating = x[name][:, turns] + (name != "w") * choice["noise"] * x[name]
         x[name][:, -tokens:, :heads] = repeating[:, -tokens:, :heads]

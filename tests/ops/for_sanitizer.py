@@ -15,7 +15,7 @@ import torch
 
 from rwkv_peft.ops.dropout import Dropout
 from rwkv_peft.ops.kernels.matmul import Branch, matmul
-from rwkv_peft.ops.kernels.wkv7_cancellation import RULES, Rule
+from rwkv_peft.ops.kernels.wkv7_guard import Guard
 from tests.accuracy import outputs_and_gradients
 from tests.ops import test_cuda_wkv
 
@@ -34,7 +34,8 @@ def triton():
         recurrence("triton", version)
     with mock.patch("rwkv_peft.ops.kernels.wkv7._splits_documents", return_value=False):
         recurrence("triton", 7)
-    with mock.patch.dict(RULES, y=Rule(0, 0), da=Rule(0, 0)):  # all is redone
+    verdict = Guard.verdict
+    with mock.patch.object(Guard, "verdict", lambda guard: verdict(guard).fill_(True)):
         recurrence("triton", 7)
 
 

@@ -175,17 +175,31 @@ def test_kernels_run_without_gradients(either_schedule, device):
     assert all(relative_rms(actual[name], expected[name]) < 1e-5 for name in expected)
 
 
-def test_a_document_that_repeats_is_redone_alone(long_chunks, verdicts, device):
-    inputs = draw((1, 34, 1, 16), lengths=[14, 0, 20], device=device)
-    inputs["v"][:, 14:] = inputs["v"][:, 14:15]
+@pytest.mark.parametrize(
+    ("name", "order"), [("v", [0, 1, 2, 3, 4, 5, 6] * 3), ("k", [0, 1, 1, 0, 0, 1, 0] * 3)]
+)
+def test_a_document_that_repeats_is_redone_alone(name, order, long_chunks, verdicts, device):
+    inputs = draw((1, 35, 1, 16), lengths=[14, 0, 21], device=device)
+    inputs[name][:, 14:] = inputs[name][:, order]
     check("triton", inputs)
     assert [redo.tolist() for redo in verdicts] == [[False, False, True]] * 2
 
 
-def test_a_batch_whose_terms_cancel_is_redone(either_schedule, long_chunks, verdicts, device):
-    inputs = with_similar_keys(draw((1, 30, 1, 16), SLOW, lengths=[2, 0, 28], device=device), 0.0)
+def test_a_batch_whose_keys_overlap_is_redone(either_schedule, long_chunks, verdicts, device):
+    inputs = with_similar_keys(draw((1, 30, 1, 16), SLOW, lengths=[2, 0, 28], device=device), 0.5)
     check("triton", inputs | {"a": inputs["a"] + 6, "state": None})
     assert [redo.tolist() for redo in verdicts] == [[True, False, True]] * 2
+
+
+def test_gradients_that_cancel_are_redone_without_the_output(verdicts, device):
+    """One head in four repeats a token. That is too few for forward, but its values are large."""
+    inputs = draw((1, 16, 4, 16), SLOW, device=device)
+    for name in "rkv":
+        inputs[name][:, :, 0] = inputs[name][:, :1, 0]
+    inputs["v"][:, :, 0] *= 30
+    ones = torch.ones_like(inputs["k_k"])
+    check("triton", inputs | {"a": inputs["a"] + 3, "k_k": ones, "k_a": ones, "state": None})
+    assert [redo.tolist() for redo in verdicts] == [[False], [True]]
 
 
 @pytest.mark.parametrize("length", [2, 20])
@@ -242,7 +256,10 @@ def test_repetition_on_the_card(decays, either_schedule):
     inputs = on_the_card((1, 512, 4, 64), decays)
     erasing = inputs | {"a": inputs["a"] + 6}
     cycles = (in_a_cycle(x, *how) for x in (inputs, erasing) for how in [(1,), (2, 0.1), (8, 0.3)])
-    for repeating in (with_similar_keys(erasing, 0.0), *cycles):
+    token = torch.arange(512)
+    a_run, three_tokens = token.clamp(max=256), torch.randperm(512) % 3
+    reordered = (inputs | {n: inputs[n][:, at] for n in "rwkva"} for at in (a_run, three_tokens))
+    for repeating in (with_similar_keys(erasing, 0.0), *cycles, *reordered):
         assert_matches(
             partial(operator, "torch"),
             partial(operator, "triton"),

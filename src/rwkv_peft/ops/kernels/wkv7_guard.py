@@ -54,7 +54,8 @@ class Guard:
         # Packed rows leave some slots unused.
         blank = inputs.r.new_empty if layout[0] is None else inputs.r.new_zeros
         sums = partial(blank, slots, inputs.r.shape[2], dtype=torch.float32)
-        self.overlaps, self._redone = forward or (sums(), None)
+        self.overlaps = forward.overlaps if forward else sums()
+        self._redone = forward.redone if forward else None
         self.squares = Squares(sums(), sums()) if forward else None
 
     def verdict(self) -> Tensor:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span
+from rwkv_peft.ops.kernels.prefetch import prefetch_for_later_program
 from rwkv_peft.ops.kernels.products import dot, held_back
 from rwkv_peft.ops.kernels.wkv7_cancellation import record_squares
 from rwkv_peft.ops.kernels.wkv7_chunk import (
@@ -152,6 +153,9 @@ def wkv7_key_gradient_kernel(
     radial = 2.0 * tl.sum(widen(u) * widen(du), 1)[:, None]
     step, total, alpha = gates(raw)
     decayed = operands(raw, step, total, alpha, shrink, u.dtype)
+    loaded = x.r, x.w, x.k, x.a, x.v, relay.dy, relay.u, relay.du
+    layout = bounds, documents, length, H
+    prefetch_for_later_program(loaded, (states, relay.d_states), start, layout, S, S.N // S.KEYS)
     dr_, da_, dk_, db_, d_log_decay = _operand_gradients(decayed, (v, dy, u, du), before, d_after)
 
     # Loading these again, and inverting `undone`, keeps six tiles out of the registers above.

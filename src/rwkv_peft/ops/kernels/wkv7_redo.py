@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rwkv_peft.ops.kernels.chunks import document_span
+from rwkv_peft.ops.kernels.prefetch import prefetch_rows
 from rwkv_peft.ops.kernels.wkv7_chunk import Raw, halvings, inverse_norm, key_scale, rate, unit_keys
 from rwkv_peft.ops.kernels.wkv7_keys import store_input_gradients
 from rwkv_peft.ops.kernels.wkv7_tiles import load_state, square, swap_keys
@@ -59,19 +60,8 @@ def _values(x: tl.tensor, place: tl.tensor, N: tl.constexpr) -> tl.tensor:
 def _prefetch(
     tensors: tl.tuple, first: tl.tensor, tokens: tl.tensor, H: int, N: tl.constexpr
 ) -> None:
-    """Start a span on its way into the cache. Each step would otherwise wait for memory."""
-    token = tl.minimum(tl.arange(0, SPAN), tokens - 1)[:, None]
-    offsets = (first + token * H) * N + tl.arange(0, N // 16) * 16
-    for i in tl.static_range(len(tensors)):
-        if tensors[i].dtype.element_ty != tl.float32:
-            tl.inline_asm_elementwise(
-                "prefetch.global.L2 [$1]; mov.b32 $0, 0;",
-                "=r,l",
-                [tensors[i] + offsets],
-                tl.int32,
-                is_pure=False,
-                pack=1,
-            )
+    """A span. Each step would otherwise wait for memory."""
+    prefetch_rows(tensors, first * N, tokens, H * N, SPAN, N)
 
 
 @triton.jit

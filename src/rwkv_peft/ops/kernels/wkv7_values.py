@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.language.target_info import is_cuda
 
 from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
+from rwkv_peft.ops.kernels.prefetch import prefetch_for_later_program, prefetch_next_chunk
 from rwkv_peft.ops.kernels.products import dot, held_back, opaque
 from rwkv_peft.ops.kernels.wkv7_cancellation import record_overlap
 from rwkv_peft.ops.kernels.wkv7_chunk import (
@@ -95,6 +96,12 @@ def wkv7_output_kernel(
 
         step, total, alpha = gates(raw)
         r_, a_, k_, b_ = operands(raw, step, total, alpha, inverse_norm(raw)[:, None], OPERAND)
+        if S.SPLIT:
+            prefetch_for_later_program(x, saved, start, (bounds, documents, length, H), S)
+        else:
+            prefetch_next_chunk(x, (), place + S.C * H, cell + H, count - S.C, H, S)
+        # Made early, or ptxas puts off r_ and spills what it is made from.
+        through_u = pairs(r_, held_back(b_), "le")
         store_per_token(bonus + place, count, H, _bonus(raw, alpha))
         if not S.SPLIT:
             decay = chunk_decay(total)
@@ -108,7 +115,7 @@ def wkv7_output_kernel(
         u, direct = reads(r_, a_, k_, v, inverse, before)
         if saved_u is not None:
             store_values(saved_u, tile, u)
-        store_values(y, tile, dot(pairs(r_, held_back(b_), "le"), u, direct))
+        store_values(y, tile, dot(through_u, u, direct))
         if not S.SPLIT:
             state = with_chunk(state, v, k_, u, b_) * decay
     if not S.SPLIT:
@@ -150,6 +157,12 @@ def wkv7_value_gradient_kernel(
         step, total, alpha = gates(raw)
         shrink = inverse_norm(raw)
         r_, a_, k_, b_ = operands(raw, step, total, alpha, shrink[:, None], OPERAND)
+        loaded = x.r, x.w, x.k, x.a, relay.dy
+        if S.SPLIT:
+            matrices = inverses, relay.d_states
+            prefetch_for_later_program(loaded, matrices, start, (bounds, documents, length, H), S)
+        else:
+            prefetch_next_chunk(loaded, (inverses,), place - S.C * H, cell - H, chunk * S.C, H, S)
         store_per_token(relay.shrink + place, count, H, shrink)
         if not S.SPLIT:
             d_state *= chunk_decay(total)
