@@ -12,7 +12,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
 
 
 @triton.constexpr_function
-def _multiplies_from_registers() -> bool:
+def multiplies_from_registers() -> bool:
     """Only Hopper and the data-centre Blackwells, sm_90 to sm_110, read shared memory instead."""
     return bool(is_cuda() and (cuda_capability_geq(12) or not cuda_capability_geq(9)))
 
@@ -33,6 +33,6 @@ def held_back(tile: tl.tensor) -> tl.tensor:
     Triton transposes a tile where it is made. As a right operand it is then whole in every warp,
     64 registers a thread, until its product. An opaque move delays that.
     """
-    if _multiplies_from_registers() and tile.dtype != tl.float32:
+    if multiplies_from_registers() and tile.dtype != tl.float32:
         tile = opaque(tile)
     return tile

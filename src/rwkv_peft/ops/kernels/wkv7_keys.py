@@ -8,7 +8,7 @@ import triton.language as tl
 
 from rwkv_peft.ops.kernels.chunks import chunk_span
 from rwkv_peft.ops.kernels.prefetch import prefetch_for_later_program
-from rwkv_peft.ops.kernels.products import dot, held_back
+from rwkv_peft.ops.kernels.products import dot, held_back, multiplies_from_registers
 from rwkv_peft.ops.kernels.wkv7_cancellation import record_squares
 from rwkv_peft.ops.kernels.wkv7_chunk import (
     LOG2_E,
@@ -47,8 +47,11 @@ def _add_sums_to_end(total: tl.tensor, x: tl.tensor, OPERAND: tl.constexpr) -> t
 
 @triton.jit
 def _sum_rows(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """Of both tiles, in one reduction if they have the same shape."""
-    return tl.sum(x + y, 0) if x.shape[0] == y.shape[0] else tl.sum(x, 0) + tl.sum(y, 0)
+    """Of both tiles. One reduction is quicker, where there are the registers for it."""
+    if x.shape[0] == y.shape[0] and not multiplies_from_registers():
+        return tl.sum(x + y, 0)
+    else:
+        return tl.sum(x, 0) + tl.sum(y, 0)
 
 
 @triton.jit
