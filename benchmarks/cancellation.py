@@ -9,6 +9,7 @@ An error is the largest relative RMS error of the outputs and of every gradient,
 
 import argparse
 import logging
+import math
 import random
 import tempfile
 from collections.abc import Callable, Iterator
@@ -28,6 +29,8 @@ from tests.accuracy import TOLERANCE, relative_rms
 from tests.ops.test_wkv7 import MIXED, SLOW, STRONG, draw
 
 DEVICE, DTYPE = "cuda", torch.bfloat16
+# Their places in `results`: after the three outputs and the gradients of the five inputs.
+PARAMETER_GRADIENTS = slice(8, 13)
 # A constructed input takes one of each.
 CHOICES: dict[str, list[Any]] = {
     "repeated": ["k", "ka", "kv", *["rwkva"] * 4],
@@ -51,11 +54,17 @@ class Problem(NamedTuple):
     leaves: list[Tensor]  # the five inputs, the five parameters and the first state
     incoming: list[Tensor]  # the gradients of y, the bonus and the last state
 
+    def rows(self) -> Iterator["Problem"]:
+        for row in range(len(self.leaves[0])):
+            # The parameters, [H, N], have no rows.
+            yield Problem(*([x[row : row + 1] if x.ndim > 2 else x for x in xs] for xs in self))
+
 
 class Outcome(NamedTuple):
-    unguarded: float
     error: float
-    redone: list[float]  # the share of the documents, forward and backward
+    frozen: float  # leaves out the parameters' gradients
+    unguarded: float  # if nothing is done again
+    redone: bool  # any document, forward or backward
 
 
 def constructed(choice: dict[str, Any]) -> Problem:
@@ -112,47 +121,60 @@ def results(problem: Problem, backend: Backend) -> list[Tensor]:
 
 
 def measure(problem: Problem) -> Outcome:
-    expected, verdict, redone = results(problem, "torch"), Guard.verdict, []
+    expected, verdict, verdicts = results(problem, "torch"), Guard.verdict, []
 
-    def error_with(deciding: Callable[[Guard], Tensor]) -> float:
+    def errors_with(deciding: Callable[[Guard], Tensor]) -> Tensor:
         with mock.patch.object(Guard, "verdict", deciding):
             pairs = zip(results(problem, "triton"), expected, strict=True)
-        return float(torch.tensor([relative_rms(*pair) for pair in pairs]).max())
+        return torch.tensor([relative_rms(*pair) for pair in pairs]).nan_to_num(math.inf)
 
     def recorded(guard: Guard) -> Tensor:
-        redo = verdict(guard)
-        redone.append(float(redo.float().mean()))
-        return redo
+        verdicts.append(verdict(guard))
+        return verdicts[-1]
 
-    return Outcome(error_with(lambda guard: verdict(guard).zero_()), error_with(recorded), redone)
+    unguarded, errors = errors_with(lambda guard: verdict(guard).zero_()), errors_with(recorded)
+    frozen = errors.clone()
+    frozen[PARAMETER_GRADIENTS] = 0
+    worst = (float(x.max()) for x in (errors, frozen, unguarded))
+    return Outcome(*worst, redone=bool(torch.cat(verdicts).any()))
+
+
+def summary(name: str, outcomes: list[Outcome]) -> str:
+    *errors, redone = map(torch.tensor, zip(*outcomes, strict=True))
+    bound = TOLERANCE[DTYPE]
+    counts = (
+        f"{kind} {(x > bound).sum()}, at most {x.max():.1e}"
+        for kind, x in zip(Outcome._fields, errors, strict=False)
+    )
+    return f"{len(outcomes)} {name}, {redone.sum()} redone. Over {bound}: {'; '.join(counts)}"
 
 
 def report_constructed(cases: int) -> Iterator[str]:
-    bound, outcomes = TOLERANCE[DTYPE], []
+    outcomes = []
     for _ in range(cases):
         choice = {name: random.choice(options) for name, options in CHOICES.items()}
         outcomes.append(measure(constructed(choice)))
-        if not outcomes[-1].error <= bound:
+        if outcomes[-1].error > TOLERANCE[DTYPE]:
             yield f"{outcomes[-1].error:.1e}: {choice}"
-    yield f"{sum(any(outcome.redone) for outcome in outcomes)} of {cases} were redone"
-    for name in ("unguarded", "error"):
-        errors = torch.tensor([getattr(outcome, name) for outcome in outcomes])
-        yield f"{name}: {(errors > bound).sum()} over {bound}, at most {errors.max():.1e}"
+    yield summary("inputs", outcomes)
 
 
 def report_layers(flags: dict[str, Any]) -> Iterator[str]:
+    batches, rows = [], []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_texts(folder)
         if "load_model" not in flags:
-            pretrain(folder)
-        usual = {"load_model": f"{name}/base/rwkv-0.pth", "data_file": (f"{name}/code.txt",)}
-        for layer, problem in enumerate(layers_of_a_step(folder, usual | flags)):
-            outcome = measure(problem)
-            yield (
-                f"Layer {layer}: error {outcome.error:.1e}, unguarded {outcome.unguarded:.1e}; "
-                f"share redone each way {outcome.redone}"
-            )
+            pretrain(folder, flags["random_seed"])
+        for text in ["given"] if "data_file" in flags else ["code", "english"]:
+            usual = {"load_model": f"{name}/base/rwkv-0.pth", "data_file": (f"{name}/{text}.txt",)}
+            for layer, problem in enumerate(layers_of_a_step(folder / text, usual | flags)):
+                batches.append(measure(problem))
+                rows += map(measure, problem.rows())
+                remark = ", redone" * batches[-1].redone
+                yield f"Layer {layer}, {text} text: error {batches[-1].error:.1e}{remark}"
+    yield summary("batches", batches)
+    yield summary("rows alone", rows)
 
 
 def main() -> None:
@@ -169,6 +191,7 @@ def main() -> None:
     random.seed(args.seed)
     names = "load_model", "data_file", "tokenizer", "micro_bsz"
     flags = {name: value for name in names if (value := getattr(args, name))}
+    flags["random_seed"] = args.seed
     for line in report_layers(flags) if args.layers else report_constructed(args.cases):
         print(line, flush=True)
 

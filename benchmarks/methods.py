@@ -72,8 +72,8 @@ def run(proj_dir: Path, flags: dict[str, Any]) -> list[dict[str, float]]:
     return [json.loads(line) for line in (proj_dir / "metrics.jsonl").read_text().splitlines()]
 
 
-def pretrain(folder: Path) -> None:
-    data = {"data_file": (str(folder / "code.txt"),), "my_testing": "x070"}
+def pretrain(folder: Path, seed: int = 0) -> None:
+    data = {"data_file": (str(folder / "code.txt"),), "my_testing": "x070", "random_seed": seed}
     run(folder / "base", MODEL | PRETRAINING | data)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from rwkv_peft.ops.kernels.chunks import document_span
 
 # The overlap is the sum of squares of a row of L, averaged over the batch's tokens and heads.
-MOST_OVERLAP = tl.constexpr(2.5)
+MOST_OVERLAP = tl.constexpr(3.5)
 # Of (1 + overlap) * part / whole, for the sums of squares in `Squares`.
 MOST_CANCELLED = tl.constexpr(4.0)
 
