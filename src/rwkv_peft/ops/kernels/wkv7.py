@@ -92,14 +92,16 @@ def _can_carry_state(r: Tensor) -> bool:
 def _splits_documents(r: Tensor, bounds: Tensor | None, chunk: int, backward: bool) -> bool:
     """Whether chunks run side by side: more work, which pays unless the heads fill the card.
 
-    The walk back has no inverse to find, so fewer heads are enough for it.
+    The walk back has no inverse to find, so fewer heads are enough for it. In chunks of 64, both
+    walks are quick enough to leave some of the card idle.
     """
     rows, length, heads, _ = r.shape
     if length <= chunk:
         return False
     if bounds is not None or not r.is_cuda:
         return True
-    return rows * heads < (0.9 if backward else 1.5) * multiprocessors(r.device)
+    enough = 0.7 if chunk == 64 else 0.9 if backward else 1.5
+    return rows * heads < enough * multiprocessors(r.device)
 
 
 class _Launcher:
