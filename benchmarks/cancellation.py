@@ -1,7 +1,7 @@
 """RWKV-7's error in bf16 where its terms cancel, and how often documents are done again in fp32.
 
 python -m benchmarks.cancellation [--cases 500] [--seed 0]            constructed inputs
-python -m benchmarks.cancellation --layers                            a model trained on the spot
+python -m benchmarks.cancellation --layers [--seed 0]                 a model trained on the spot
 python -m benchmarks.cancellation --layers --load_model M --data_file D --tokenizer world
 
 An error is the largest relative RMS error of the outputs and of every gradient, against fp64.
