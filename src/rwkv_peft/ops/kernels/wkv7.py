@@ -14,6 +14,7 @@ from rwkv_peft.ops.kernels.tiling import is_hopper, multiprocessors
 from rwkv_peft.ops.kernels.wkv7_guard import Findings, Guard, needs_guard
 from rwkv_peft.ops.kernels.wkv7_keys import wkv7_key_gradient_kernel
 from rwkv_peft.ops.kernels.wkv7_scan import wkv7_scan_kernel, wkv7_transition_kernel
+from rwkv_peft.ops.kernels.wkv7_units import Units
 from rwkv_peft.ops.kernels.wkv7_values import wkv7_output_kernel, wkv7_value_gradient_kernel
 from rwkv_peft.ops.wkv7 import Wkv7Inputs, Wkv7Parameters
 
@@ -36,16 +37,20 @@ class _Ends(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    """What backward needs beside the inputs and u. With heads of 64, each is as large as r."""
+    """What backward needs beside the inputs and u. With heads of 64, two are as large as r."""
 
     states: Tensor  # [slots, H, value, key] before each chunk
     inverses: Tensor  # [slots, H, chunk, chunk]
+    units: Tensor  # [slots, H, fields of Units]
+    shrink: Tensor  # [B, T, H]: 1 / |k * k_k|
 
 
 class _Maps(NamedTuple):
     decay: Tensor  # [slots, H, key]
+    entry: Tensor  # [slots, H, key]: the part of it that a stored state carries
     mix: Tensor  # [slots, H, key, key]
     add: Tensor  # [slots, H, value, key]
+    units: Tensor  # as if the chunk's first state were zero
 
 
 class _Relay(NamedTuple):
@@ -54,9 +59,9 @@ class _Relay(NamedTuple):
     dy: Tensor
     d_bonus: Tensor
     d_states: Tensor  # [slots, H, value, key]
+    units: Tensor
     u: Tensor  # [B, T, H, value]
     du: Tensor
-    shrink: Tensor  # [B, T, H]: 1 / |k * k_k|
 
 
 class _ParameterShares(NamedTuple):
@@ -72,6 +77,11 @@ class _ParameterShares(NamedTuple):
 def _options(warps: int, registers: int = 255) -> dict[str, int]:
     # Left to itself, ptxas may spill half the registers to raise occupancy.
     return {"num_warps": warps, "maxnreg": registers}
+
+
+def _dense(state: Tensor | None) -> Tensor | None:
+    """A tuned state comes expanded over the documents, and is saved that way."""
+    return None if state is None else state.contiguous()
 
 
 def _chunk_length(operand: torch.dtype, head_size: int) -> int:
@@ -117,8 +127,8 @@ class _Launcher:
         self.inputs, self.p = Wkv7Inputs(*tensors[:5]), Wkv7Parameters(*tensors[5:])
         r, self.bounds = self.inputs.r, bounds
         _, self.length, self.heads, self.size = r.shape
-        # fp16 lacks the range for decayed operands.
-        self.operand = torch.float32 if r.dtype == torch.float32 else torch.bfloat16
+        # Terms cancel, and fp16 rounds them to an eighth of bf16's error.
+        self.operand = torch.float32 if r.dtype == torch.float32 else torch.float16
         self.chunk = _chunk_length(self.operand, self.size)
         self.split = _splits_documents(r, bounds, self.chunk, backward) or not _can_carry_state(r)
         self.documents = document_count(r, bounds)
@@ -142,11 +152,12 @@ class _Launcher:
     ) -> tuple[Tensor, Tensor, Tensor, _Saved | None]:
         """Given `u` to fill, it keeps what backward needs."""
         y, bonus, last = torch.empty_like(self.inputs.r), self._per_token(), self.per_document()
-        ends, saved = _Ends(state, last), None
+        ends, saved = _Ends(_dense(state), last), None
         if u is not None or self.split:
-            saved = _Saved(self._per_chunk(self.size), self._per_chunk(self.chunk))
+            matrices = self._per_chunk(self.size), self._per_chunk(self.chunk)
+            saved = _Saved(*matrices, self._units(), self._per_token())
             if self.split:
-                self._scan(None, saved.inverses, ends, saved.states)
+                self._scan(None, saved, ends, saved.states, saved.units)
         results = u, y, bonus, self.overlaps
         wkv7_output_kernel[self.grid](
             self.inputs, self.p, ends, saved, *results, *self.layout, **self.options
@@ -158,24 +169,25 @@ class _Launcher:
     def backward(
         self,
         saved: _Saved,
+        first_state: Tensor | None,
         u: Tensor,
         dy: Tensor,
         d_bonus: Tensor,
         ends: _Ends,
         shares: _ParameterShares,
     ) -> Wkv7Inputs:
-        d_states = self._per_chunk(self.size)
+        d_states, units = self._per_chunk(self.size), self._units()
         if self.split:
-            self._scan(dy, saved.inverses, ends, d_states)
-        relay = _Relay(dy, d_bonus, d_states, u, torch.empty_like(u), self._per_token())
+            self._scan(dy, saved, ends, d_states, units)
+        relay = _Relay(dy, d_bonus, d_states, units, u, torch.empty_like(u))
         dx = Wkv7Inputs(*map(torch.empty_like, self.inputs))
         wkv7_value_gradient_kernel[self.grid](
-            self.inputs, self.p, ends, saved.inverses, dx.v, relay, *self.layout, **self.options
+            self.inputs, self.p, ends, saved, dx.v, relay, *self.layout, **self.options
         )
         wkv7_key_gradient_kernel[(self.slots * self.heads * self.size // self.keys,)](
             self.inputs,
             self.p,
-            saved.states,
+            saved,
             relay,
             dx,
             shares,
@@ -185,19 +197,23 @@ class _Launcher:
         )
         if self.guard:
             del relay, d_states  # makes room for the guard's states
-            self.guard.redo_gradients(ends, saved.states, (dy, d_bonus), (dx, shares), self.options)
+            gradients = (dy, d_bonus), (dx, shares)
+            self.guard.redo_gradients(ends, _dense(first_state), *gradients, self.options)
         return dx
 
-    def _scan(self, dy: Tensor | None, inverses: Tensor, ends: _Ends, states: Tensor) -> None:
-        decay = inverses.new_empty(self.slots, self.heads, self.size, dtype=torch.float32)
-        maps = _Maps(decay, self._per_chunk(self.size), self._per_chunk(self.size))
+    def _scan(
+        self, dy: Tensor | None, saved: _Saved, ends: _Ends, states: Tensor, units: Tensor
+    ) -> None:
+        decay, entry = (units.new_empty(self.slots, self.heads, self.size) for _ in range(2))
+        matrices = self._per_chunk(self.size), self._per_chunk(self.size)
+        maps = _Maps(decay, entry, *matrices, self._units())
         # With its operands in shared memory, Hopper has room for a third program on each processor.
-        registers = 168 if self.chunk == 64 and is_hopper(inverses.device) else 255
+        registers = 168 if self.chunk == 64 and is_hopper(states.device) else 255
         wkv7_transition_kernel[self.grid](
             self.inputs,
             self.p,
             dy,
-            inverses,
+            saved,
             maps,
             self.overlaps,
             *self.layout,
@@ -207,6 +223,7 @@ class _Launcher:
             maps,
             ends,
             states,
+            units,
             self.bounds,
             self.length,
             self.heads,
@@ -220,6 +237,10 @@ class _Launcher:
 
     def _per_chunk(self, side: int) -> Tensor:
         return self.inputs.r.new_empty(self.slots, self.heads, side, side, dtype=self.operand)
+
+    def _units(self) -> Tensor:
+        shape = (self.slots, self.heads, len(Units._fields))
+        return self.inputs.r.new_empty(shape, dtype=torch.float32)
 
     def per_document(self) -> Tensor:
         shape = (self.documents, self.heads, self.size, self.size)
@@ -235,7 +256,8 @@ class _Wkv7(torch.autograd.Function):
         u = torch.empty_like(launcher.inputs.v, dtype=launcher.operand)
         y, bonus, last, saved = launcher.forward(state, u)
         assert saved is not None
-        ctx.save_for_backward(bounds, *(launcher.findings or (None, None)), *saved, u, *tensors)
+        findings = launcher.findings or (None, None)
+        ctx.save_for_backward(state, bounds, *findings, *saved, u, *tensors)
         ctx.set_materialize_grads(False)
         return y, bonus, last
 
@@ -244,7 +266,7 @@ class _Wkv7(torch.autograd.Function):
     def backward(
         ctx: Any, dy: Tensor | None, d_bonus: Tensor | None, d_last: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        bounds, overlaps, redone, states, inverses, u, *tensors = ctx.saved_tensors
+        state, bounds, overlaps, redone, states, inverses, units, shrink, u, *tensors = ctx.saved_tensors
         launcher = _Launcher(tensors, bounds, backward=True, findings=Findings(overlaps, redone))
         inputs, p = launcher.inputs, launcher.p
         if dy is None:
@@ -259,7 +281,8 @@ class _Wkv7(torch.autograd.Function):
         # Zeros, because packed rows leave some slots unused.
         shares = d_bonus.new_zeros(len(p) if trained else 0, *states.shape[:3])
         d_inputs = launcher.backward(
-            _Saved(states, inverses),
+            _Saved(states, inverses, units, shrink),
+            state,
             u,
             dy.contiguous(),
             d_bonus.contiguous(),
@@ -276,7 +299,7 @@ def wkv7_triton(
     common = torch.bfloat16 if all(x.dtype == torch.bfloat16 for x in p) else torch.float32
     tensors = [x.contiguous() for x in (*inputs, *(x.to(common) for x in p))]
     if state is not None:
-        state = state.float().contiguous()
+        state = state.float()
     needs_gradient = any(x is not None and x.requires_grad for x in (state, *tensors))
     if needs_gradient and torch.is_grad_enabled():
         outputs: tuple[Tensor, Tensor, Tensor] = _Wkv7.apply(state, bounds, *tensors)

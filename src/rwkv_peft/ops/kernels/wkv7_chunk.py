@@ -1,8 +1,8 @@
 """What the RWKV-7 kernels compute for one chunk of one head. Tiles are [token, channel].
 
 With a = -kk and b = kk * alpha, a step is S = S diag(decay) + (S a) b^T + v k^T. A trailing
-underscore marks an operand that carries the decay since the chunk's start: r_ and a_ are multiplied
-by it, k_ and b_ are divided by it. 64 steps keep that factor within e^39, which fits bf16.
+underscore marks an operand that carries the running decay: r_ and a_ are multiplied by it, k_ and
+b_ are divided by it. wkv7_halves and wkv7_units keep all operands within the range of fp16.
 
 `x` is the operator's inputs, `p` its parameters and `S` the compile-time sizes.
 """
@@ -14,13 +14,28 @@ import triton
 import triton.language as tl
 
 from rwkv_peft.ops.kernels.products import dot, held_back
+from rwkv_peft.ops.kernels.wkv7_halves import (
+    HALF,
+    Decay,
+    Decayed,
+    block_diagonal,
+    by_row,
+    diagonal_blocks,
+    join_columns,
+    join_rows,
+    row_parts,
+    split_columns,
+    split_rows,
+    spread_halves,
+)
 from rwkv_peft.ops.kernels.wkv7_tiles import (
+    block_indices,
+    block_triangles,
+    filled_blocks,
+    joined_triangle,
     load_keys,
     load_parameter,
     narrow,
-    triangle,
-    triangle_of_ones,
-    two_parts,
     widen,
 )
 from rwkv_peft.ops.wkv7 import MAX_LOG_DECAY
@@ -72,14 +87,22 @@ def _sigmoid(x: tl.tensor, bias: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def key_scale(alpha: tl.tensor, k_a: tl.tensor) -> tl.tensor:
-    return alpha * k_a.to(tl.float32) + (1.0 - k_a.to(tl.float32))
+def key_scale(alpha: tl.tensor, k_a: tl.tensor, factor: tl.tensor = 1.0) -> tl.tensor:
+    """What multiplies k, times `factor`."""
+    slope = k_a.to(tl.float32) * factor
+    return alpha * slope + (factor - slope)
+
+
+@triton.jit
+def key_sizes(raw: tl.tuple) -> tl.tensor:
+    """|k|, for measuring. What is made from k itself would wait in registers for the operands."""
+    return widen(tl.abs(raw.k))
 
 
 @triton.jit
 def inverse_norm(raw: tl.tuple) -> tl.tensor:
     """What gives k * k_k unit length, [C]. Like F.normalize, it leaves a zero key at zero."""
-    kk = widen(raw.k) * raw.k_k.to(tl.float32)
+    kk = key_sizes(raw) * raw.k_k.to(tl.float32)
     return tl.rsqrt(tl.maximum(tl.sum(kk * kk, 1), 1e-24))
 
 
@@ -102,74 +125,111 @@ def unit_keys(raw: tl.tuple, shrink: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def gates(raw: tl.tuple) -> tl.tuple:
-    """`halvings` as an operand, their running sum, and alpha."""
-    step = narrow(halvings(raw), tl.float32 if raw.w.dtype == tl.float32 else tl.float16)
-    return step, dot(triangle_of_ones(step, "le"), step), rate(raw)
+def running_sums(raw: tl.tuple, OPERAND: tl.constexpr) -> tl.tuple:
+    """`halvings` as an operand, and their running sum from the middle of each token's half."""
+    step = narrow(halvings(raw), OPERAND)
+    signs = block_triangles(filled_blocks(step, 1.0), "le") - filled_blocks(step, 0.5)
+    return step, dot(block_diagonal(signs), step)
+
+
+@triton.jit
+def decay_of(sums: tl.tuple) -> tl.tuple:
+    """From the results of `running_sums`."""
+    step, total = sums
+    if step.shape[0] > HALF:
+        halves = dot(block_diagonal(filled_blocks(step, 0.5)), step)
+        opening, closing = spread_halves(tl.exp2(-halves))
+        return Decay(opening, opening * closing, closing)
+    else:
+        # The running sum only grows, so its largest row is its last.
+        either = tl.exp2(-tl.max(total, 0, keep_dims=True))
+        return Decay(either, tl.full(either.shape, 1.0, tl.float32), either)
 
 
 @triton.jit
 def operands(
     raw: tl.tuple,
-    step: tl.tensor,
-    total: tl.tensor,
+    sums: tl.tuple,
     alpha: tl.tensor,
     shrink: tl.tensor,
-    OPERAND: tl.constexpr,
+    r_unit: tl.tensor,
+    k_unit: tl.tensor,
 ) -> tl.tuple:
-    """r_, a_, k_ and b_, from the results of `gates` and of `inverse_norm` as [C, 1]."""
+    """r_, a_, k_ and b_ as `near`. `shrink` is `inverse_norm` as [C, 1]."""
+    step, total = sums
     kk = unit_keys(raw, shrink)
-    a_ = narrow(-kk * tl.exp2(step.to(tl.float32) - total), OPERAND)
+    a_ = narrow(-kk * tl.exp2(step.to(tl.float32) - total), step.dtype)
     undone = tl.exp2(total)
-    b_ = narrow(kk * alpha * undone, OPERAND)
-    k_ = narrow(widen(raw.k) * key_scale(alpha, raw.k_a) * undone, OPERAND)
-    return narrow(widen(raw.r) * tl.exp2(-total), OPERAND), a_, k_, b_
+    b_ = narrow(kk * alpha * undone, step.dtype)
+    k_ = narrow(widen(raw.k) * key_scale(alpha, raw.k_a, 1 / k_unit) * undone, step.dtype)
+    return narrow(widen(raw.r) * (1 / r_unit) * tl.exp2(-total), step.dtype), a_, k_, b_
 
 
 @triton.jit
-def chunk_decay(total: tl.tensor) -> tl.tensor:
-    """[1, key]. The running sum only grows, so its largest row is its last."""
-    return tl.exp2(-tl.max(total, 0))[None, :]
+def _all_forms(near: tl.tensor, decay: tl.tuple, READS: tl.constexpr) -> tl.tuple:
+    by_key, whole = [tl.trans(z) for z in row_parts(near)], near
+    if near.shape[0] > HALF:
+        early, late = split_rows(near)
+        far = narrow(widen(late if READS else early) * split_rows(decay.crossing)[0], near.dtype)
+        whole = join_rows(early, far) if READS else join_rows(far, late)
+    return Decayed(near, whole, by_key)
 
 
 @triton.jit
-def pairs(x: tl.tensor, y: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
-    """One triangle of x y^T, as an operand."""
-    return triangle(dot(x, tl.trans(y)).to(x.dtype), KEEP)
+def in_all_forms(near: tl.tuple, decay: tl.tuple) -> tl.tuple:
+    """The results of `operands` as `Decayed`."""
+    return [_all_forms(near[i], decay, i < 2) for i in (0, 1, 2, 3)]
 
 
 @triton.jit
-def invert(a_: tl.tensor, b_: tl.tensor) -> tl.tuple:
+def pairs(x: tl.tuple, y: tl.tuple, KEEP: tl.constexpr) -> tl.tensor:
+    """One triangle of x y^T as an operand: that in which no token reads a later one."""
+    X_READS: tl.constexpr = KEEP == "lt" or KEEP == "le"
+    if y.near.shape[0] > HALF:
+        early = dot(x.whole if X_READS else x.near, y.by_key[0]).to(x.near.dtype)
+        late = dot(x.near if X_READS else x.whole, y.by_key[1]).to(x.near.dtype)
+        return joined_triangle(early, late, KEEP)
+    else:
+        return block_triangles(dot(x.near, y.by_key[0]).to(x.near.dtype), KEEP)
+
+
+@triton.jit
+def invert(links: tl.tensor) -> tl.tuple:
     """(I - L)^-1, and each row's sum of squares of L, which is a_ b_^T below the diagonal.
 
     The diagonal blocks are doubled. Every intermediate is a block of the answer, so nothing grows
     when keys repeat. Powers of L would reach 1e17.
     """
-    token = tl.arange(0, a_.shape[0])
-    i, j = token[:, None], token[None, :]
-    links = dot(a_, tl.trans(b_))
-    inverse = tl.where(i == j, 1.0, tl.where((i ^ 1 == j) & (j < i), links, 0.0))
-    links = triangle(links.to(a_.dtype), "lt", ALONE=True)
+    C: tl.constexpr = links.shape[0]
+    OPERAND: tl.constexpr = links.dtype
     overlap = tl.sum(widen(links) * widen(links), 1)
-    for level in tl.static_range(1, 6):
-        if 1 << level < a_.shape[0]:
-            blocks = inverse.to(a_.dtype)
-            corners = dot(dot(blocks, links).to(a_.dtype), blocks)
+    i, j = block_indices(C)
+    inside = diagonal_blocks(links)
+    inverse = tl.where(i == j, 1.0, tl.where(i ^ 1 == j, widen(inside), 0.0))
+    for level in tl.static_range(1, 5):
+        if 1 << level < C:
+            blocks = narrow(inverse, OPERAND)
+            reached = narrow(dot(block_diagonal(blocks), inside), OPERAND)
+            corners = dot(block_diagonal(reached), blocks)
             inverse = tl.where((i >> level) ^ 1 == j >> level, corners, inverse)
-    return inverse.to(a_.dtype), overlap
+    inverse = narrow(inverse, OPERAND)
+    if C > HALF:
+        reached = dot(block_diagonal(inverse), split_columns(links)[0]).to(OPERAND)
+        corner = dot(reached, split_rows(inverse)[0]).to(OPERAND)
+        inverse = join_columns(by_row(inverse, corner), by_row(tl.zeros_like(inverse), inverse))
+    return inverse, overlap
 
 
 @triton.jit
 def _recall(
-    solved: tl.tensor,
-    other: tl.tensor,
-    keys: tl.tensor,
+    solved: tl.tuple,
+    other: tl.tuple,
+    keys: tl.tuple,
     values: tl.tensor,
     inverse: tl.tensor,
     state: tl.tensor,
     SOLVED: tl.constexpr,
     OTHER: tl.constexpr,
-    TWO_PARTS: tl.constexpr,
 ) -> tl.tuple:
     """What two sets of queries get from the state (None for zero) and from the chunk's values.
 
@@ -179,46 +239,37 @@ def _recall(
     solved_pairs, other_pairs = pairs(solved, keys, SOLVED), pairs(other, keys, OTHER)
     direct, answer = dot(solved_pairs, values), dot(other_pairs, values)
     if state is not None:
-        by_key = tl.trans(held_back(state))
-        direct, answer = dot(solved, by_key, direct), dot(other, by_key, answer)
-    if TWO_PARTS and values.dtype != tl.float32:
-        high, low = two_parts(direct, values.dtype)
-        return dot(inverse, low, dot(inverse, high)).to(values.dtype), answer
-    else:
-        return dot(inverse, direct.to(values.dtype)).to(values.dtype), answer
+        by_key = state
+        direct, answer = dot(solved.whole, by_key, direct), dot(other.whole, by_key, answer)
+    return dot(inverse, direct.to(values.dtype)).to(values.dtype), answer
 
 
 @triton.jit
 def reads(
-    r_: tl.tensor, a_: tl.tensor, k_: tl.tensor, v: tl.tensor, inverse: tl.tensor, before: tl.tensor
+    r_: tl.tuple, a_: tl.tuple, k_: tl.tuple, v: tl.tensor, inverse: tl.tensor, before: tl.tensor
 ) -> tl.tuple:
     """u = S a at each step, and the part of y that does not come through u.
 
-    Where a token repeats, the inverse takes differences of sums that grow along the chunk, so
-    those need two bf16 parts.
+    `before` is the chunk's first state times its opening decay.
     """
-    return _recall(a_, r_, k_, v, inverse, before, "lt", "le", True)
+    return _recall(a_, r_, k_, v, inverse, before, "lt", "le")
 
 
 @triton.jit
 def with_chunk(
-    state: tl.tensor, given: tl.tensor, given_keys: tl.tensor, solved: tl.tensor, keys: tl.tensor
+    state: tl.tensor, given: tl.tensor, given_keys: tl.tuple, solved: tl.tensor, keys: tl.tuple
 ) -> tl.tensor:
     """state + v^T k_ + u^T b_, or going back, d_state + dy^T r_ + du^T a_. None is zero."""
-    return dot(tl.trans(solved), keys, dot(tl.trans(held_back(given)), given_keys, state))
+    written = dot(given, given_keys.whole, state)
+    return dot(tl.trans(solved), keys.whole, written)
 
 
 @triton.jit
 def read_gradients(
-    r_: tl.tensor,
-    k_: tl.tensor,
-    b_: tl.tensor,
-    dy: tl.tensor,
-    inverse: tl.tensor,
-    d_after: tl.tensor,
+    r_: tl.tuple, k_: tl.tuple, b_: tl.tuple, dy: tl.tensor, inverse: tl.tensor, d_after: tl.tensor
 ) -> tl.tuple:
     """The mirror of `reads`: du, and the part of dv that does not come through du.
 
-    d_after is the gradient of the chunk's last state before its closing decay.
+    d_after is the gradient of the chunk's last state times its closing decay.
     """
-    return _recall(b_, k_, r_, dy, tl.trans(held_back(inverse)), d_after, "ge", "ge", False)
+    return _recall(b_, k_, r_, dy, inverse, d_after, "ge", "ge")

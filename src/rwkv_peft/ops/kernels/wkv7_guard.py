@@ -78,7 +78,7 @@ class Guard:
     def redo_gradients(
         self,
         ends: Tensors,
-        states: Tensor,
+        first_state: Tensor | None,
         incoming: tuple[Tensor, Tensor],
         outgoing: tuple[Wkv7Inputs, Tensors],
         options: dict[str, int],
@@ -97,7 +97,7 @@ class Guard:
             self._p,
             redo,
             ends,
-            states,
+            first_state,
             kept,
             incoming,
             *outgoing,

@@ -5,6 +5,7 @@ A program takes S.KEYS channels of one chunk. With all 64, the tiles do not fit 
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from rwkv_peft.ops.kernels.chunks import chunk_span
 from rwkv_peft.ops.kernels.prefetch import prefetch_for_later_program
@@ -13,36 +14,43 @@ from rwkv_peft.ops.kernels.wkv7_cancellation import record_squares
 from rwkv_peft.ops.kernels.wkv7_chunk import (
     LOG2_E,
     MAX_HALVINGS,
-    gates,
+    decay_of,
     halvings,
     key_scale,
     load_raw,
     operands,
-    pairs,
+    rate,
+    running_sums,
     unit_keys,
 )
+from rwkv_peft.ops.kernels.wkv7_halves import HALF, across, column_parts, for_state, row_parts
 from rwkv_peft.ops.kernels.wkv7_tiles import (
+    columns,
+    filled_for,
     key_order,
     load_per_token,
     load_values,
     locate,
+    narrow,
+    scaled,
     store_keys,
-    triangle_of_ones,
-    two_parts,
+    triangle,
     widen,
 )
+from rwkv_peft.ops.kernels.wkv7_units import load_units, peaks, refitted
 
 
 @triton.jit
 def _add_sums_to_end(total: tl.tensor, x: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    """Add the sum of x from each token on. Its terms nearly cancel, so bf16 takes two parts."""
-    if tl.float32 == OPERAND:
-        return dot(triangle_of_ones(x, "ge"), x, total)
+    """Add the sum of x from each token on. Its terms nearly cancel, so it takes two bf16 parts."""
+    if tl.float32 == OPERAND or not is_cuda():
+        return dot(triangle(filled_for(x, 1.0), "ge"), x, total)
     else:
-        high, low = two_parts(x, OPERAND)
-        parts = tl.join(high, low).permute(0, 2, 1)
+        high = narrow(x, tl.bfloat16)
+        parts = tl.join(high, narrow(x - widen(high), tl.bfloat16)).permute(0, 2, 1)
         wide = parts.reshape(x.shape[0], 2 * x.shape[1])
-        return total + tl.sum(dot(triangle_of_ones(wide, "ge"), wide).reshape(parts.shape), 1)
+        sums = dot(triangle(filled_for(wide, 1.0), "ge"), wide)
+        return total + tl.sum(sums.reshape(parts.shape), 1)
 
 
 @triton.jit
@@ -55,8 +63,47 @@ def _sum_rows(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _value_pairs(dy: tl.tensor, du: tl.tensor, by_value: tl.tensor, scales: tl.tuple) -> tl.tuple:
+    """The gradients of r_'s and a_'s pairs with the keys that write these values."""
+    of_r = triangle((dot(dy, by_value) * scales[0]).to(dy.dtype), "le")
+    return of_r, triangle((dot(du, by_value) * scales[1]).to(dy.dtype), "lt")
+
+
+@triton.jit
+def _add_sums(totals: tl.tuple, weights: tl.tuple, rows: tl.tuple, PART: tl.constexpr) -> tl.tuple:
+    """Add weights[i][j] @ rows[j] to totals[i], over one part of the tokens.
+
+    Products that share a right operand stand together. Before Hopper that nearly halves the time.
+    """
+    first, second = totals
+    for j in tl.static_range(2):
+        first = dot(weights[0][j][PART], rows[j][PART], first)
+        second = dot(weights[1][j][PART], rows[j][PART], second)
+    return first, second
+
+
+@triton.jit
+def _add_pairs(
+    totals: tl.tuple, weights: tl.tuple, rows: tl.tuple, decay: tl.tuple, READERS: tl.constexpr
+) -> tl.tuple:
+    """`_add_sums` for `near` rows. `totals` come from the state, which has the decay of `whole`."""
+    if totals[0].shape[0] > HALF:
+        totals = _add_sums(totals, weights, rows, 0 if READERS else 1)
+        # Apart, because ptxas serialises every product if half an accumulator is changed.
+        own = _add_sums((None, None), weights, rows, 1 if READERS else 0)
+        return [own[i] + across(totals[i], decay.crossing, READERS) for i in (0, 1)]
+    else:
+        return _add_sums(totals, weights, rows, 0)
+
+
+@triton.jit
+def _transposed_parts(x: tl.tensor) -> tl.tuple:
+    return [tl.trans(z) for z in row_parts(x)]
+
+
+@triton.jit
 def _operand_gradients(
-    decayed: tl.tuple, values: tl.tuple, before: tl.tensor, d_after: tl.tensor
+    decayed: tl.tuple, decay: tl.tuple, values: tl.tuple, states: tl.tuple, state_scales: tl.tuple
 ) -> tl.tuple:
     """The gradients of r_, a_, k_ and b_, and that of the log-decay of each step.
 
@@ -64,19 +111,23 @@ def _operand_gradients(
     """
     r_, a_, k_, b_ = decayed
     v, dy, u, du = values
-    # Products that share a right operand stand together. Before Hopper that nearly halves the time.
-    right = held_back(u)
-    d_rb, d_ab = pairs(dy, right, "le"), pairs(du, right, "lt")
-    right = held_back(v)
-    d_rk, d_ak = pairs(dy, right, "le"), pairs(du, right, "lt")
-    dr_, da_ = dot(dy, before), dot(du, before)
-    dr_, da_ = dot(d_rb, b_, dr_), dot(d_ab, b_, da_)
-    dr_, da_ = dot(d_rk, k_, dr_), dot(d_ak, k_, da_)
+    before, d_after = states
+    scale, d_scale = state_scales
+    both = scale * d_scale
+    r_parts, a_parts, k_parts, b_parts = [row_parts(z) for z in decayed]
+    d_rb, d_ab = _value_pairs(dy, du, tl.trans(held_back(u)), (scale, both))
+    of_b = [_transposed_parts(z) for z in (d_rb, d_ab)]
+    d_rk, d_ak = _value_pairs(dy, du, tl.trans(held_back(v)), (1.0, d_scale))
+    of_k = [_transposed_parts(z) for z in (d_rk, d_ak)]
+    from_state = dot(dy, before) * scale, dot(du, before) * both
+    weights = [column_parts(z) for z in (d_rb, d_rk)], [column_parts(z) for z in (d_ab, d_ak)]
+    dr_, da_ = _add_pairs(from_state, weights, (b_parts, k_parts), decay, True)
 
-    db_, dk_ = dot(u, d_after), dot(v, d_after)
-    d_closing = _sum_rows(widen(b_) * db_ + widen(k_) * dk_, widen(before) * widen(d_after))
-    db_, dk_ = dot(tl.trans(d_rb), r_, db_), dot(tl.trans(d_rk), r_, dk_)
-    db_, dk_ = dot(tl.trans(d_ab), a_, db_), dot(tl.trans(d_ak), a_, dk_)
+    db_, dk_ = dot(u, d_after) * both, dot(v, d_after) * d_scale
+    written = across(widen(b_) * db_ + widen(k_) * dk_, decay.crossing, False)
+    crossing = for_state(decay, before.shape[0]).crossing * both
+    d_closing = _sum_rows(written, widen(before) * widen(d_after) * crossing)
+    db_, dk_ = _add_pairs((db_, dk_), (of_b, of_k), (r_parts, a_parts), decay, False)
 
     # a_ carries the decay of the earlier steps only, so a token's own share is taken out again.
     own = widen(a_) * da_
@@ -124,7 +175,7 @@ def store_input_gradients(
 def wkv7_key_gradient_kernel(
     x: tl.tuple,
     p: tl.tuple,
-    states: tl.tensor,
+    saved: tl.tuple,
     relay: tl.tuple,
     dx: tl.tuple,
     dp: tl.tuple,
@@ -143,31 +194,47 @@ def wkv7_key_gradient_kernel(
     place, channel = start * H + cell % H, cell % H * S.N + key
     keys = locate(place * S.N + key, count, H * S.N, S.C, S.KEYS)
     values = locate(place * S.N, count, H * S.N, S.C, S.N)
-    columns = locate(cell.to(tl.int64) * S.N * S.N + key, S.N, S.N, S.N, S.KEYS)
 
     u, du = load_values(relay.u, values), load_values(relay.du, values)
-    v, dy = load_values(x.v, values).to(u.dtype), load_values(relay.dy, values).to(u.dtype)
+    v, dy = load_values(x.v, values), load_values(relay.dy, values)
     raw = load_raw(x, p, keys, channel)
-    before, d_after = load_values(states, columns), load_values(relay.d_states, columns)
-    shrink = load_per_token(relay.shrink + place, count, H, S.C)
+    matrices = saved.states, relay.d_states
+    states = [tl.load(columns(z + key, cell, S.N, S.KEYS)) for z in matrices]
+    shrink = load_per_token(saved.shrink + place, count, H, S.C)
     d_bonus = load_per_token(relay.d_bonus + place, count, H, S.C)
+    stored, d_stored = load_units(saved.units, cell), load_units(relay.units, cell)
+
+    largest_u, largest_du = peaks(u, du)
+    units, d_units = refitted(stored, largest_u), refitted(d_stored, largest_du)
+    scale, d_scale = stored.state / units.state, d_stored.state / d_units.state
+    v, dy = scaled(v, 1 / units.given, u.dtype), scaled(dy, 1 / d_units.given, u.dtype)
+    unit = units.state * d_units.state
 
     # kk . d_kk over the whole head: a . da and b . db both equal u . du.
-    radial = 2.0 * tl.sum(widen(u) * widen(du), 1)[:, None]
-    step, total, alpha = gates(raw)
-    decayed = operands(raw, step, total, alpha, shrink, u.dtype)
+    radial = 2.0 * stored.state * d_stored.state * tl.sum(widen(u) * widen(du), 1)[:, None]
+    sums, alpha = running_sums(raw, u.dtype), rate(raw)
+    decayed = operands(raw, sums, alpha, shrink, d_units.keys, units.keys)
+    decay = decay_of(sums)
     loaded = x.r, x.w, x.k, x.a, x.v, relay.dy, relay.u, relay.du
     layout = bounds, documents, length, H
-    prefetch_for_later_program(loaded, (states, relay.d_states), start, layout, S, S.N // S.KEYS)
-    dr_, da_, dk_, db_, d_log_decay = _operand_gradients(decayed, (v, dy, u, du), before, d_after)
+    prefetch_for_later_program(loaded, matrices, start, layout, S, S.N // S.KEYS)
+    dr_, da_, dk_, db_, d_log_decay = _operand_gradients(
+        decayed, decay, (v, dy, u, du), states, (scale, d_scale)
+    )
 
     # Loading these again, and inverting `undone`, keeps six tiles out of the registers above.
     # Without the barrier, Triton would reuse the first loads.
     tl.debug_barrier()
     raw = load_raw(x, p, keys, channel)
-    undone = tl.exp2(total)
+    undone = tl.exp2(sums[1])
     kept = tl.rsqrt(undone) * tl.rsqrt(undone)
-    plain = dr_ * kept, da_ * kept * tl.exp2(halvings(raw)), dk_ * undone, db_ * undone, d_log_decay
+    plain = (
+        dr_ * kept * (units.state * d_units.given),
+        da_ * kept * tl.exp2(halvings(raw)) * unit,
+        dk_ * undone * (units.given * d_units.state),
+        db_ * undone * unit,
+        d_log_decay * unit,
+    )
     shares, watched = store_input_gradients(
         raw, alpha, shrink, plain, radial, d_bonus, store_keys, dx, keys
     )

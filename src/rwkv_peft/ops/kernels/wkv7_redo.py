@@ -215,7 +215,7 @@ def wkv7_redo_gradient_kernel(
     p: tl.tuple,
     redo: tl.tensor,
     ends: tl.tuple,
-    saved_states: tl.tensor,
+    first_states: tl.tensor,
     kept: tl.tuple,
     incoming: tl.tuple,
     dx: tl.tuple,
@@ -237,7 +237,7 @@ def wkv7_redo_gradient_kernel(
             span_cell = document_span(document, bounds, length, SPAN)[2] * H + head
             parameters = _load_parameters(p, head, S.N)
 
-            state = swap_keys(tl.load(square(saved_states, slot * H + head, S.N))).to(tl.float32)
+            state = swap_keys(load_state(first_states, document * H + head, S.N))
             for span in range(spans):
                 tl.store(square(kept.before_spans, span_cell + span * H, S.N), state)
                 if span < spans - 1:

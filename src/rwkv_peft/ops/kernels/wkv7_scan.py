@@ -11,17 +11,48 @@ from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
 from rwkv_peft.ops.kernels.products import dot
 from rwkv_peft.ops.kernels.wkv7_cancellation import record_overlap
 from rwkv_peft.ops.kernels.wkv7_chunk import (
-    chunk_decay,
-    gates,
+    decay_of,
+    in_all_forms,
     inverse_norm,
     invert,
+    key_scale,
+    key_sizes,
     load_raw,
     operands,
+    pairs,
+    rate,
     read_gradients,
     reads,
+    running_sums,
     with_chunk,
 )
-from rwkv_peft.ops.kernels.wkv7_tiles import load_state, load_values, locate, square, store_state
+from rwkv_peft.ops.kernels.wkv7_halves import for_state
+from rwkv_peft.ops.kernels.wkv7_tiles import (
+    load_per_token,
+    load_state,
+    load_values,
+    locate,
+    scaled,
+    square,
+    store_per_token,
+    store_state,
+)
+from rwkv_peft.ops.kernels.wkv7_units import (
+    backward_units,
+    forward_units,
+    load_units,
+    peak,
+    store_units,
+    with_state,
+)
+
+
+@triton.jit
+def _store_factor(x: tl.tensor, cell: tl.tensor, factor: tl.tensor) -> None:
+    """One of a factor's equal rows."""
+    N: tl.constexpr = factor.shape[1]
+    row = tl.arange(0, factor.shape[0])[:, None]
+    tl.store(x + cell.to(tl.int64) * N + (row * N + tl.arange(0, N)[None, :]), factor, row == 0)
 
 
 @triton.jit(do_not_specialize=["documents", "length", "H"])
@@ -29,7 +60,7 @@ def wkv7_transition_kernel(
     x: tl.tuple,
     p: tl.tuple,
     dy: tl.tensor,
-    inverses: tl.tensor,
+    saved: tl.tuple,
     maps: tl.tuple,
     overlaps: tl.tensor,
     bounds: tl.tensor,
@@ -38,38 +69,54 @@ def wkv7_transition_kernel(
     H: int,
     S: tl.tuple,
 ) -> None:
-    """Forward, dy is None and `inverses` and `overlaps` are written."""
-    OPERAND: tl.constexpr = inverses.dtype.element_ty
+    """Forward, dy is None and `saved.inverses` and `overlaps` are written."""
+    OPERAND: tl.constexpr = saved.inverses.dtype.element_ty
     cell = tl.program_id(0)
     start, count = chunk_span(cell // H, bounds, documents, length, S.C)
     if count == 0:
         return
-    tile = locate((start * H + cell % H) * S.N, count, H * S.N, S.C, S.N)
+    place = start * H + cell % H
+    tile = locate(place * S.N, count, H * S.N, S.C, S.N)
     raw = load_raw(x, p, tile, cell % H * S.N)
     if dy is None:
-        v = load_values(x.v, tile).to(OPERAND)
+        given, alpha = load_values(x.v, tile), rate(raw)
+        shrink = inverse_norm(raw)
+        forward = forward_units(raw.r, key_sizes(raw) * key_scale(alpha, raw.k_a), given, None)
+        store_per_token(saved.shrink + place, count, H, shrink)
+        units, shrink = forward, shrink[:, None]
     else:
-        d_out = load_values(dy, tile).to(OPERAND)
-        inverse = tl.load(square(inverses, cell, S.C))
+        given = load_values(dy, tile)
+        inverse = tl.load(square(saved.inverses, cell, S.C))
+        shrink = load_per_token(saved.shrink + place, count, H, S.C)
+        forward = load_units(saved.units, cell)
+        inverse_t, alpha = tl.trans(inverse), rate(raw)
+        units = backward_units(forward, given, None)
+    store_units(maps.units, cell, units)
 
-    step, total, alpha = gates(raw)
-    r_, a_, k_, b_ = operands(raw, step, total, alpha, inverse_norm(raw)[:, None], OPERAND)
-    decay = chunk_decay(total)
+    given = scaled(given, 1 / units.given, OPERAND)
+    given_t = tl.trans(given)
+    sums = running_sums(raw, OPERAND)
+    near = operands(raw, sums, alpha, shrink, forward.queries, forward.keys)
+    decay = decay_of(sums)
+    r_, a_, k_, b_ = in_all_forms(near, decay)
+    opening, crossing, closing = for_state(decay, S.N)
+    _store_factor(maps.decay, cell, opening * crossing * closing)
+    _store_factor(maps.entry, cell, opening if dy is None else closing)
     if dy is None:
-        inverse, overlap = invert(a_, b_)
+        inverse, overlap = invert(pairs(a_, b_, "lt"))
         record_overlap(overlaps, cell, overlap)
-        u = reads(r_, a_, k_, v, inverse, None)[0]
-        add = with_chunk(None, v, k_, u, b_) * decay
+        u = reads(r_, a_, k_, given, inverse, None)[0]
+        add = with_chunk(None, given_t, k_, u, b_) * closing
     else:
-        du = read_gradients(r_, k_, b_, d_out, inverse, None)[0]
-        add = with_chunk(None, d_out, r_, du, a_)
-    mix = dot(tl.trans(dot(inverse, a_).to(OPERAND)), b_) * decay
+        du = read_gradients(r_, k_, b_, given, inverse_t, None)[0]
+        add = with_chunk(None, given_t, r_, du, a_) * opening
+    from_start = (dot(inverse, a_.whole) * decay.opening).to(OPERAND)
+    mix = dot(tl.trans(from_start), b_.whole) * closing
 
-    tl.store(maps.decay + cell.to(tl.int64) * S.N + tl.arange(0, S.N)[None, :], decay)
     tl.store(square(maps.mix, cell, S.N), mix.to(OPERAND))
     tl.store(square(maps.add, cell, S.N), add.to(OPERAND))
     if dy is None:
-        tl.store(square(inverses, cell, S.C), inverse)
+        tl.store(square(saved.inverses, cell, S.C), inverse)
 
 
 @triton.jit(do_not_specialize=["length", "H"])
@@ -77,13 +124,14 @@ def wkv7_scan_kernel(
     maps: tl.tuple,
     ends: tl.tuple,
     states: tl.tensor,
+    completed: tl.tensor,
     bounds: tl.tensor,
     length: int,
     H: int,
     S: tl.tuple,
     BACKWARD: tl.constexpr,
 ) -> None:
-    """Store the state before each chunk, or the gradient of the state before its closing decay."""
+    """Store each chunk's `before` or `d_after`, and complete its units."""
     program = tl.program_id(0)
     _, tokens, slot = document_span(program // H, bounds, length, S.C)
     state = load_state(ends.source, program, S.N)
@@ -92,7 +140,13 @@ def wkv7_scan_kernel(
         cell = (slot + (chunks - 1 - done if BACKWARD else done)) * H + program % H
         mix = tl.load(square(maps.mix, cell, S.N))
         add = tl.load(square(maps.add, cell, S.N))
-        decayed = state * tl.load(maps.decay + cell * S.N + tl.arange(0, S.N)[None, :])
-        tl.store(square(states, cell, S.N), (decayed if BACKWARD else state).to(mix.dtype))
-        state = dot(state.to(mix.dtype), tl.trans(mix) if BACKWARD else mix, decayed + add)
+        key = cell * S.N + tl.arange(0, S.N)[None, :]
+        decay, entry = tl.load(maps.decay + key), tl.load(maps.entry + key)
+        written = load_units(maps.units, cell)
+        units = with_state(written.queries, written.keys, written.given, peak(state))
+        store_units(completed, cell, units)
+        inside = state * (1 / units.state)
+        tl.store(square(states, cell, S.N), (inside * entry).to(mix.dtype))
+        mixed = dot(inside.to(mix.dtype), tl.trans(mix) if BACKWARD else mix)
+        state = state * decay + add.to(tl.float32) * written.state + mixed * units.state
     store_state(ends.target, program, state)

@@ -4,14 +4,17 @@ In a tensor-core tile a thread owns columns 2q and 2q + 1 of every 8, while a wi
 neighbours. The order of the key channels is free as long as every tile agrees, so the kernels
 permute them within each group of 32 until the two coincide. Key tiles then go from memory to the
 products and back without a trip through shared memory.
-Value channels keep their order.
+Value channels keep their order, and wkv7_halves gives that of the tokens.
 
-Operands are bf16, or fp32 for fp32 inputs. Only the 16-bit branches use PTX, so Triton's
-interpreter runs the rest.
+Operands are fp16, or fp32 for fp32 inputs. Each branch that uses PTX has a plain one beside it,
+which Triton's interpreter runs.
 """
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
+
+from rwkv_peft.ops.kernels.wkv7_halves import HALF, by_row, diagonal_blocks, join_columns, split_columns, token_of
 
 
 @triton.jit
@@ -20,8 +23,8 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
     Marked impure, or before Hopper Triton computes x anew in the layout of each product.
     """
-    if tl.float32 == DTYPE:
-        return x
+    if tl.float32 == DTYPE or not is_cuda():
+        return x.to(DTYPE)
     else:
         pack: tl.constexpr = "cvt.rn.bf16x2.f32" if tl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32"
         return tl.inline_asm_elementwise(
@@ -32,7 +35,7 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """x.to(tl.float32), one instruction a value."""
-    if x.dtype == tl.bfloat16:
+    if x.dtype == tl.bfloat16 and is_cuda():
         unpack: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
         return tl.inline_asm_elementwise(unpack, "=&r,=r,r", [x], tl.float32, is_pure=True, pack=2)
     else:
@@ -40,22 +43,24 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def two_parts(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """An fp32 tile rounded to 16 bits, and what that rounding left over."""
-    high = narrow(x, DTYPE)
-    return high, narrow(x - widen(high), DTYPE)
+def scaled(x: tl.tensor, factor: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A tile from memory as an operand."""
+    return narrow(widen(x) * factor, DTYPE)
 
 
 @triton.jit
-def triangle(x: tl.tensor, KEEP: tl.constexpr, ALONE: tl.constexpr = False) -> tl.tensor:
-    """Zero x except where its column is "lt", "le", "ge" or "gt" its row.
+def block_indices(C: tl.constexpr) -> tl.tuple:
+    """The row and column within its half of each element of `diagonal_blocks`."""
+    row = token_of(tl.arange(0, C), C) & (HALF - 1)
+    return row[:, None], tl.arange(0, min(C, HALF))[None, :]
 
-    ptxas keeps a mask in 16 registers until its last use. One made ALONE is not shared with others.
-    """
-    BASE: tl.constexpr = 0x4100 if ALONE else 0x4000
-    token = tl.arange(0, x.shape[0])
-    row, column = token[:, None], token[None, :]
-    if x.dtype != tl.float32:
+
+@triton.jit
+def block_triangles(x: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
+    """Zero `diagonal_blocks` except where the column is "lt", "le", "ge" or "gt" the row."""
+    BASE: tl.constexpr = 0x4000
+    row, column = block_indices(x.shape[0])
+    if x.dtype != tl.float32 and is_cuda():
         # Offset by BASE, the indices are ordinary fp16 numbers, which compare two at a time.
         # Bits 1 and 2 of a column depend on the thread. Without them it is a constant.
         return tl.inline_asm_elementwise(
@@ -67,24 +72,48 @@ def triangle(x: tl.tensor, KEEP: tl.constexpr, ALONE: tl.constexpr = False) -> t
             pack=2,
         )
     elif KEEP == "lt" or KEEP == "le":
-        return tl.where(column < row + (KEEP == "le"), x, 0.0)
+        return tl.where(column < row + (KEEP == "le"), x, tl.zeros_like(x))
     else:
-        return tl.where(column > row - (KEEP == "ge"), x, 0.0)
+        return tl.where(column > row - (KEEP == "ge"), x, tl.zeros_like(x))
 
 
 @triton.jit
-def triangle_of_ones(like: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
-    """The matrix whose product with `like` is a running sum over its rows."""
-    C: tl.constexpr = like.shape[0]
-    ones = tl.full((C, C), 1.0, tl.float32).to(like.dtype)
-    if like.shape[1] * 2 == C:
-        like = tl.join(like, like).permute(0, 2, 1).reshape(C, C)
-    if like.dtype != tl.float32 and like.shape[1] == C:
-        # The unused operand lends its layout. Triton would build `ones` in shared memory.
-        ones = tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r,r", [ones, like], like.dtype, is_pure=True, pack=2
+def joined_triangle(early: tl.tensor, late: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
+    """`triangle`, given the columns of each half."""
+    blocks, zeros = block_triangles(by_row(early, late), KEEP), tl.zeros_like(early)
+    if KEEP == "lt" or KEEP == "le":
+        return join_columns(by_row(blocks, early), by_row(zeros, blocks))
+    else:
+        return join_columns(by_row(blocks, zeros), by_row(late, blocks))
+
+
+@triton.jit
+def triangle(x: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
+    """Zero x except where its column's token is "lt", "le", "ge" or "gt" its row's."""
+    if x.shape[0] > HALF:
+        return joined_triangle(*split_columns(x), KEEP)
+    else:
+        return block_triangles(x, KEEP)
+
+
+@triton.jit
+def filled_for(right: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
+    """A constant [token, token] tile, from which to make the left operand of a sum over tokens."""
+    C: tl.constexpr = right.shape[0]
+    filled = tl.full((C, C), VALUE, tl.float32).to(right.dtype)
+    if right.shape[1] * 2 == C:
+        right = tl.join(right, right).permute(0, 2, 1).reshape(C, C)
+    if right.dtype != tl.float32 and right.shape[1] == C and is_cuda():
+        # The unused operand lends its layout. Triton would build `filled` in shared memory.
+        filled = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r,r", [filled, right], right.dtype, is_pure=True, pack=2
         )
-    return triangle(ones, KEEP, ALONE=True)
+    return filled
+
+
+@triton.jit
+def filled_blocks(right: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
+    return diagonal_blocks(filled_for(right, VALUE))
 
 
 @triton.jit
@@ -116,7 +145,7 @@ def locate(
 @triton.jit
 def _rows(x: tl.tensor, tile: tl.tuple) -> tl.tuple:
     first, count, stride, shape = tile
-    token = tl.arange(0, shape.shape[0])[:, None]
+    token = token_of(tl.arange(0, shape.shape[0]), shape.shape[0])[:, None]
     return x + first + (token * stride + tl.arange(0, shape.shape[1])[None, :]), token < count
 
 
@@ -125,7 +154,7 @@ def _lines(x: tl.tensor, tile: tl.tuple) -> tl.tuple:
     """A tile of 64 tokens as lines of 32 channels, dealt to warps as the tensor cores deal them."""
     first, count, stride, shape = tile
     line = tl.arange(0, 2 * shape.shape[1])[:, None]
-    token = (line & 7) | (line >> 2 & 8) | (line << 1 & 48)
+    token = token_of((line & 7) | (line >> 2 & 8) | (line << 1 & 48), 64)
     return x + first + (token * stride + line // 64 * 32 + tl.arange(0, 32)[None, :]), token < count
 
 
@@ -173,21 +202,26 @@ def load_parameter(x: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def load_per_token(x: tl.tensor, count: tl.tensor, H: int, C: tl.constexpr) -> tl.tensor:
     """[C, 1] from a [tokens, H] tensor."""
-    token = tl.arange(0, C)[:, None]
+    token = token_of(tl.arange(0, C), C)[:, None]
     return tl.load(x + token * H, token < count, 0.0)
 
 
 @triton.jit
 def store_per_token(x: tl.tensor, count: tl.tensor, H: int, values: tl.tensor) -> None:
-    token = tl.arange(0, values.shape[0])
+    token = token_of(tl.arange(0, values.shape[0]), values.shape[0])
     tl.store(x + token * H, values, token < count)
 
 
 @triton.jit
+def columns(x: tl.tensor, index: tl.tensor, SIDE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Pointers to the first columns of a matrix in a [..., SIDE, SIDE] buffer."""
+    inside = tl.arange(0, SIDE)[:, None] * SIDE + tl.arange(0, WIDTH)[None, :]
+    return x + index.to(tl.int64) * (SIDE * SIDE) + inside
+
+
+@triton.jit
 def square(x: tl.tensor, index: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
-    """Pointers to a matrix of one of the kernels' own [..., SIDE, SIDE] buffers."""
-    side = tl.arange(0, SIDE)
-    return x + index.to(tl.int64) * (SIDE * SIDE) + (side[:, None] * SIDE + side[None, :])
+    return columns(x, index, SIDE, SIDE)
 
 
 @triton.jit

@@ -11,30 +11,42 @@ from triton.language.target_info import is_cuda
 
 from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
 from rwkv_peft.ops.kernels.prefetch import prefetch_for_later_program, prefetch_next_chunk
-from rwkv_peft.ops.kernels.products import dot, held_back, opaque
+from rwkv_peft.ops.kernels.products import dot, opaque
 from rwkv_peft.ops.kernels.wkv7_cancellation import record_overlap
 from rwkv_peft.ops.kernels.wkv7_chunk import (
-    chunk_decay,
-    gates,
+    decay_of,
+    in_all_forms,
     inverse_norm,
     invert,
     key_scale,
+    key_sizes,
     load_raw,
     operands,
     pairs,
+    rate,
     read_gradients,
     reads,
+    running_sums,
     with_chunk,
 )
+from rwkv_peft.ops.kernels.wkv7_halves import for_state
 from rwkv_peft.ops.kernels.wkv7_tiles import (
+    load_per_token,
     load_state,
     load_values,
     locate,
+    scaled,
     square,
     store_per_token,
     store_state,
     store_values,
     widen,
+)
+from rwkv_peft.ops.kernels.wkv7_units import (
+    backward_units,
+    forward_units,
+    load_units,
+    store_units,
 )
 
 
@@ -57,9 +69,11 @@ def _afresh(chunk: tl.tensor, S: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _bonus(raw: tl.tuple, alpha: tl.tensor) -> tl.tensor:
-    k = widen(raw.k) * key_scale(alpha, raw.k_a)
-    return tl.sum(k * widen(raw.r) * raw.r_k.to(tl.float32), 1)
+def _bonus(raw: tl.tuple, alpha: tl.tensor, units: tl.tuple) -> tl.tensor:
+    """From the factors that `operands` has at hand."""
+    k = widen(raw.k) * key_scale(alpha, raw.k_a, 1 / units.keys)
+    r = widen(raw.r) * (1 / units.queries)
+    return tl.sum(k * r * raw.r_k.to(tl.float32), 1) * (units.keys * units.queries)
 
 
 @triton.jit(do_not_specialize=["documents", "length", "H"])
@@ -78,7 +92,7 @@ def wkv7_output_kernel(
     H: int,
     S: tl.tuple,
 ) -> None:
-    OPERAND: tl.constexpr = tl.float32 if y.dtype.element_ty == tl.float32 else tl.bfloat16
+    OPERAND: tl.constexpr = tl.float32 if y.dtype.element_ty == tl.float32 else tl.float16
     program = tl.program_id(0)
     head = program % H
     start, tokens, slot = _span(program // H, bounds, documents, length, S)
@@ -89,35 +103,56 @@ def wkv7_output_kernel(
         place, count = (start + chunk * S.C) * H + head, tokens - chunk * S.C
         tile, cell = locate(place * S.N, count, H * S.N, S.C, S.N), (slot + chunk) * H + head
         raw = load_raw(x, p, tile, head * S.N)
-        v = load_values(x.v, tile).to(OPERAND)
+        v = load_values(x.v, tile)
         if S.SPLIT:
             inverse = tl.load(square(saved.inverses, cell, S.C))
             before = tl.load(square(saved.states, cell, S.N))
+            units = load_units(saved.units, cell)
+            shrink = load_per_token(saved.shrink + place, count, H, S.C)
+            by_key = tl.trans(before)
 
-        step, total, alpha = gates(raw)
-        r_, a_, k_, b_ = operands(raw, step, total, alpha, inverse_norm(raw)[:, None], OPERAND)
+        alpha = rate(raw)
+        if not S.SPLIT:
+            shrink = inverse_norm(raw)
+            units = forward_units(raw.r, key_sizes(raw) * key_scale(alpha, raw.k_a), v, state)
+            if saved is not None:
+                store_per_token(saved.shrink + place, count, H, shrink)
+                store_units(saved.units, cell, units)
+            shrink = shrink[:, None]
+        v = scaled(v, units.keys / units.state, OPERAND)
+        v_t = tl.trans(v)
+        sums = running_sums(raw, OPERAND)
+        near = operands(raw, sums, alpha, shrink, units.queries, units.keys)
+        store_per_token(bonus + place, count, H, _bonus(raw, alpha, units))
         if S.SPLIT:
-            prefetch_for_later_program(x, saved, start, (bounds, documents, length, H), S)
+            matrices = saved.states, saved.inverses
+            prefetch_for_later_program(x, matrices, start, (bounds, documents, length, H), S)
         else:
             prefetch_next_chunk(x, (), place + S.C * H, cell + H, count - S.C, H, S)
-        # Made early, or ptxas puts off r_ and spills what it is made from.
-        through_u = pairs(r_, held_back(b_), "le")
-        store_per_token(bonus + place, count, H, _bonus(raw, alpha))
+        decay = decay_of(sums)
+        r_, a_, k_, b_ = in_all_forms(near, decay)
         if not S.SPLIT:
-            decay = chunk_decay(total)
-            inverse, overlap = invert(a_, b_)
-            record_overlap(overlaps, cell, overlap)
+            opening, crossing, closing = for_state(decay, S.N)
+            state *= opening * (1 / units.state)
             before = state.to(OPERAND)
+            by_key = tl.trans(before)
+            state *= crossing
+            if saved is not None:
+                tl.store(square(saved.states, cell, S.N), before)
+        # Made early, or ptxas puts off r_ and spills what it is made from.
+        through_u = pairs(r_, b_, "le")
+        if not S.SPLIT:
+            inverse, overlap = invert(pairs(a_, b_, "lt"))
+            record_overlap(overlaps, cell, overlap)
             if saved is not None:
                 tl.store(square(saved.inverses, cell, S.C), inverse)
-                tl.store(square(saved.states, cell, S.N), before)
 
-        u, direct = reads(r_, a_, k_, v, inverse, before)
+        u, direct = reads(r_, a_, k_, v, inverse, by_key)
         if saved_u is not None:
             store_values(saved_u, tile, u)
-        store_values(y, tile, dot(through_u, u, direct))
+        store_values(y, tile, dot(through_u, u, direct) * (units.queries * units.state))
         if not S.SPLIT:
-            state = with_chunk(state, v, k_, u, b_) * decay
+            state = with_chunk(state, v_t, k_, u, b_) * (closing * units.state)
     if not S.SPLIT:
         store_state(ends.target, program, state)
 
@@ -127,7 +162,7 @@ def wkv7_value_gradient_kernel(
     x: tl.tuple,
     p: tl.tuple,
     ends: tl.tuple,
-    inverses: tl.tensor,
+    saved: tl.tuple,
     dv: tl.tensor,
     relay: tl.tuple,
     bounds: tl.tensor,
@@ -137,7 +172,7 @@ def wkv7_value_gradient_kernel(
     S: tl.tuple,
 ) -> None:
     """Write dv, and in `relay` what the key gradients need."""
-    OPERAND: tl.constexpr = inverses.dtype.element_ty
+    OPERAND: tl.constexpr = saved.inverses.dtype.element_ty
     program = tl.program_id(0)
     head = program % H
     start, tokens, slot = _span(program // H, bounds, documents, length, S)
@@ -149,30 +184,44 @@ def wkv7_value_gradient_kernel(
         place, count = (start + chunk * S.C) * H + head, tokens - chunk * S.C
         tile, cell = locate(place * S.N, count, H * S.N, S.C, S.N), (slot + chunk) * H + head
         raw = load_raw(x, p, tile, head * S.N)
-        dy = load_values(relay.dy, tile).to(OPERAND)
-        inverse = tl.load(square(inverses, cell, S.C))
+        dy = load_values(relay.dy, tile)
+        inverse = tl.load(square(saved.inverses, cell, S.C))
+        shrink = load_per_token(saved.shrink + place, count, H, S.C)
+        units = load_units(relay.units if S.SPLIT else saved.units, cell)
         if S.SPLIT:
             d_after = tl.load(square(relay.d_states, cell, S.N))
+        else:
+            units = backward_units(units, dy, d_state)
+            store_units(relay.units, cell, units)
 
-        step, total, alpha = gates(raw)
-        shrink = inverse_norm(raw)
-        r_, a_, k_, b_ = operands(raw, step, total, alpha, shrink[:, None], OPERAND)
+        dy = scaled(dy, units.keys / units.state, OPERAND)
+        inverse = tl.trans(inverse)
+        if S.SPLIT:
+            d_by_key = tl.trans(d_after)
+        dy_t = tl.trans(dy)
+        sums = running_sums(raw, OPERAND)
+        near = operands(raw, sums, rate(raw), shrink, units.keys, units.queries)
         loaded = x.r, x.w, x.k, x.a, relay.dy
         if S.SPLIT:
-            matrices = inverses, relay.d_states
+            matrices = saved.inverses, relay.d_states
             prefetch_for_later_program(loaded, matrices, start, (bounds, documents, length, H), S)
         else:
-            prefetch_next_chunk(loaded, (inverses,), place - S.C * H, cell - H, chunk * S.C, H, S)
-        store_per_token(relay.shrink + place, count, H, shrink)
+            matrices = (saved.inverses,)
+            prefetch_next_chunk(loaded, matrices, place - S.C * H, cell - H, chunk * S.C, H, S)
+        decay = decay_of(sums)
+        r_, a_, k_, b_ = in_all_forms(near, decay)
         if not S.SPLIT:
-            d_state *= chunk_decay(total)
+            opening, crossing, closing = for_state(decay, S.N)
+            d_state *= closing * (1 / units.state)
             d_after = d_state.to(OPERAND)
+            d_by_key = tl.trans(d_after)
+            d_state *= crossing
             tl.store(square(relay.d_states, cell, S.N), d_after)
 
-        du, direct = read_gradients(r_, k_, b_, dy, inverse, d_after)
+        du, direct = read_gradients(r_, k_, b_, dy, inverse, d_by_key)
         store_values(relay.du, tile, du)
-        store_values(dv, tile, dot(pairs(k_, a_, "gt"), du, direct))
+        store_values(dv, tile, dot(pairs(k_, a_, "gt"), du, direct) * (units.queries * units.state))
         if not S.SPLIT:
-            d_state = with_chunk(d_state, dy, r_, du, a_)
+            d_state = with_chunk(d_state, dy_t, r_, du, a_) * (opening * units.state)
     if not S.SPLIT:
         store_state(ends.target, program, d_state)

@@ -1,0 +1,124 @@
+"""The two halves of an RWKV-7 chunk of 64 tokens. Shorter chunks are in one piece.
+
+A channel can halve 56 times in 64 tokens, and fp16 spans 30 halvings. So each half measures its
+decay from its own middle, and what passes between them is multiplied by the decay between the two middles, `crossing`.
+
+The rows of a tile take 8 tokens from each half in turn. A thread then holds both, in registers that
+are known at compile time, and a choice between the halves costs nothing.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+HALF = tl.constexpr(32)
+
+
+class Decay(NamedTuple):
+    """A chunk's decay in three factors. Each is [1, key], or has more rows that are all equal."""
+
+    opening: tl.tensor  # up to the middle of the first half
+    crossing: tl.tensor  # from there to the middle of the last half
+    closing: tl.tensor
+
+
+class Decayed(NamedTuple):
+    """A [token, key] operand that carries the decay.
+
+    In `near` that is measured from the middle of the token's own half. In `whole` it is measured
+    from one middle for all, the one that lets the far half shrink: the first for r and a, which
+    read the past, and the last for k and b.
+    """
+
+    near: tl.tensor
+    whole: tl.tensor
+    by_key: tl.tuple
+
+
+@triton.jit
+def token_of(row: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return (row & 7) | (row >> 1 & 24) | (row << 2 & 32) if C > HALF else row
+
+
+@triton.jit
+def is_late(row: tl.tensor) -> tl.tensor:
+    """Whether a row holds a token of the second half."""
+    return row & 8 != 0
+
+
+@triton.jit
+def by_row(early: tl.tensor, late: tl.tensor) -> tl.tensor:
+    return tl.where(is_late(tl.arange(0, 2 * HALF))[:, None], late, early)
+
+
+@triton.jit
+def across(x: tl.tensor, crossing: tl.tensor, LATE: tl.constexpr) -> tl.tensor:
+    """Multiply the rows of one half by the decay between the middles."""
+    if x.shape[0] > HALF:
+        x = by_row(x, x * crossing) if LATE else by_row(x * crossing, x)
+    return x
+
+
+@triton.jit
+def split_rows(x: tl.tensor) -> tl.tuple:
+    halves = x.reshape(HALF // 8, 2, 8, x.shape[1]).permute(0, 2, 3, 1).split()
+    return [z.reshape(HALF, x.shape[1]) for z in halves]
+
+
+@triton.jit
+def join_rows(early: tl.tensor, late: tl.tensor) -> tl.tensor:
+    both = tl.join(early, late).reshape(HALF // 8, 8, early.shape[1], 2)
+    return both.permute(0, 3, 1, 2).reshape(2 * HALF, early.shape[1])
+
+
+@triton.jit
+def split_columns(x: tl.tensor) -> tl.tuple:
+    halves = x.reshape(x.shape[0], HALF // 8, 2, 8).permute(0, 1, 3, 2).split()
+    return [z.reshape(x.shape[0], HALF) for z in halves]
+
+
+@triton.jit
+def join_columns(early: tl.tensor, late: tl.tensor) -> tl.tensor:
+    both = tl.join(early, late).reshape(early.shape[0], HALF // 8, 8, 2)
+    return both.permute(0, 1, 3, 2).reshape(early.shape[0], 2 * HALF)
+
+
+@triton.jit
+def row_parts(x: tl.tensor) -> tl.tuple:
+    return split_rows(x) if x.shape[0] > HALF else (x,)
+
+
+@triton.jit
+def column_parts(x: tl.tensor) -> tl.tuple:
+    return split_columns(x) if x.shape[0] > HALF else (x,)
+
+
+@triton.jit
+def diagonal_blocks(x: tl.tensor) -> tl.tensor:
+    """Of a [token, token] tile, the columns of each row's own half."""
+    return by_row(*split_columns(x)) if x.shape[0] > HALF else x
+
+
+@triton.jit
+def block_diagonal(blocks: tl.tensor) -> tl.tensor:
+    """The [token, token] tile that has these `diagonal_blocks`, and zeros beside them."""
+    if blocks.shape[0] > HALF:
+        zeros = tl.zeros_like(blocks)
+        blocks = join_columns(by_row(blocks, zeros), by_row(zeros, blocks))
+    return blocks
+
+
+@triton.jit
+def spread_halves(x: tl.tensor) -> tl.tuple:
+    """Each half of a tile, copied over the other."""
+    return [join_rows(z, z) for z in split_rows(x)]
+
+
+@triton.jit
+def for_state(decay: tl.tuple, N: tl.constexpr) -> tl.tuple:
+    """The factors in a shape that fits a state of N rows."""
+    if decay.opening.shape[0] == 1 or decay.opening.shape[0] == N:
+        return decay
+    else:
+        return Decay(*[tl.max(z, 0, keep_dims=True) for z in decay])
