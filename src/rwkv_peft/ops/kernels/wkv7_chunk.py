@@ -17,13 +17,12 @@ from rwkv_peft.ops.kernels.products import dot, held_back
 from rwkv_peft.ops.kernels.wkv7_halves import (
     HALF,
     Decay,
-    Decayed,
     block_diagonal,
     by_row,
     diagonal_blocks,
     join_columns,
-    join_rows,
-    row_parts,
+    regroup_columns,
+    regroup_rows,
     split_columns,
     split_rows,
     spread_halves,
@@ -32,10 +31,12 @@ from rwkv_peft.ops.kernels.wkv7_tiles import (
     block_indices,
     block_triangles,
     filled_blocks,
-    joined_triangle,
     load_keys,
     load_parameter,
+    magnitude,
     narrow,
+    triangle,
+    two_parts,
     widen,
 )
 from rwkv_peft.ops.wkv7 import MAX_LOG_DECAY
@@ -94,15 +95,9 @@ def key_scale(alpha: tl.tensor, k_a: tl.tensor, factor: tl.tensor = 1.0) -> tl.t
 
 
 @triton.jit
-def key_sizes(raw: tl.tuple) -> tl.tensor:
-    """|k|, for measuring. What is made from k itself would wait in registers for the operands."""
-    return widen(tl.abs(raw.k))
-
-
-@triton.jit
 def inverse_norm(raw: tl.tuple) -> tl.tensor:
     """What gives k * k_k unit length, [C]. Like F.normalize, it leaves a zero key at zero."""
-    kk = key_sizes(raw) * raw.k_k.to(tl.float32)
+    kk = magnitude(raw.k) * raw.k_k.to(tl.float32)
     return tl.rsqrt(tl.maximum(tl.sum(kk * kk, 1), 1e-24))
 
 
@@ -137,8 +132,8 @@ def decay_of(sums: tl.tuple) -> tl.tuple:
     """From the results of `running_sums`."""
     step, total = sums
     if step.shape[0] > HALF:
-        halves = dot(block_diagonal(filled_blocks(step, 0.5)), step)
-        opening, closing = spread_halves(tl.exp2(-halves))
+        halves = dot(block_diagonal(filled_blocks(step, -0.5)), step)
+        opening, closing = spread_halves(tl.exp2(halves))
         return Decay(opening, opening * closing, closing)
     else:
         # The running sum only grows, so its largest row is its last.
@@ -162,35 +157,43 @@ def operands(
     undone = tl.exp2(total)
     b_ = narrow(kk * alpha * undone, step.dtype)
     k_ = narrow(widen(raw.k) * key_scale(alpha, raw.k_a, 1 / k_unit) * undone, step.dtype)
-    return narrow(widen(raw.r) * (1 / r_unit) * tl.exp2(-total), step.dtype), a_, k_, b_
+    return narrow(widen(raw.r) * tl.exp2(-tl.log2(r_unit) - total), step.dtype), a_, k_, b_
 
 
 @triton.jit
-def _all_forms(near: tl.tensor, decay: tl.tuple, READS: tl.constexpr) -> tl.tuple:
-    by_key, whole = [tl.trans(z) for z in row_parts(near)], near
-    if near.shape[0] > HALF:
-        early, late = split_rows(near)
-        far = narrow(widen(late if READS else early) * split_rows(decay.crossing)[0], near.dtype)
-        whole = join_rows(early, far) if READS else join_rows(far, late)
-    return Decayed(near, whole, by_key)
+def _whole(near: tl.tensor, decay: tl.tuple, READS: tl.constexpr) -> tl.tensor:
+    far = narrow(widen(near) * decay.crossing, near.dtype)
+    return by_row(near, far) if READS else by_row(far, near)
 
 
 @triton.jit
-def in_all_forms(near: tl.tuple, decay: tl.tuple) -> tl.tuple:
-    """The results of `operands` as `Decayed`."""
-    return [_all_forms(near[i], decay, i < 2) for i in (0, 1, 2, 3)]
+def _products(rows: tl.tuple, by_key: tl.tensor) -> tl.tuple:
+    return [dot(z, by_key).to(z.dtype) for z in rows]
 
 
 @triton.jit
-def pairs(x: tl.tuple, y: tl.tuple, KEEP: tl.constexpr) -> tl.tensor:
-    """One triangle of x y^T as an operand: that in which no token reads a later one."""
-    X_READS: tl.constexpr = KEEP == "lt" or KEEP == "le"
-    if y.near.shape[0] > HALF:
-        early = dot(x.whole if X_READS else x.near, y.by_key[0]).to(x.near.dtype)
-        late = dot(x.near if X_READS else x.whole, y.by_key[1]).to(x.near.dtype)
-        return joined_triangle(early, late, KEEP)
+def pair_up(near: tl.tuple, sums: tl.tuple, BACK: tl.constexpr) -> tl.tuple:
+    """The chunk's `Decay`, its operands as `whole`, and the triangles of their products.
+
+    Those are ((r_ b_^T, r_ k_^T), (a_ b_^T, a_ k_^T)), or going BACK, the transposes of the same:
+    ((b_ r_^T, b_ a_^T), (k_ r_^T, k_ a_^T)).
+    """
+    r_, a_, k_, b_ = near
+    rows, columns = ((b_, k_), (r_, a_)) if BACK else ((r_, a_), (b_, k_))
+    if r_.shape[0] > HALF:
+        by_key = [tl.trans(z) for z in regroup_rows(*columns)]
+        inner = _products(rows, by_key[0 if BACK else 1])
+        decay = decay_of(sums)
+        whole = [_whole(near[i], decay, i < 2) for i in (0, 1, 2, 3)]
+        outer = _products((whole[3], whole[2]) if BACK else whole[:2], by_key[1 if BACK else 0])
+        early, late = (inner, outer) if BACK else (outer, inner)
+        products = [regroup_columns(early[i], late[i]) for i in (0, 1)]
     else:
-        return block_triangles(dot(x.near, y.by_key[0]).to(x.near.dtype), KEEP)
+        decay, whole = decay_of(sums), near
+        first, second = [_products(rows, tl.trans(z)) for z in columns]
+        products = [(first[i], second[i]) for i in (0, 1)]
+    flat = products[0] + products[1]
+    return decay, whole, [triangle(flat[i], ("ge", "gt", "ge", "gt")[i] if BACK else ("le", "le", "lt", "lt")[i]) for i in (0, 1, 2, 3)]
 
 
 @triton.jit
@@ -221,55 +224,42 @@ def invert(links: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _recall(
-    solved: tl.tuple,
-    other: tl.tuple,
-    keys: tl.tuple,
-    values: tl.tensor,
-    inverse: tl.tensor,
-    state: tl.tensor,
-    SOLVED: tl.constexpr,
-    OTHER: tl.constexpr,
-) -> tl.tuple:
-    """What two sets of queries get from the state (None for zero) and from the chunk's values.
+def recall(weights: tl.tuple, given: tl.tensor, queries: tl.tuple, by_key: tl.tensor) -> tl.tuple:
+    """What two sets of queries get from v or dy, and from the transposed state if there is one.
 
-    The first answer is solved for. Products that share a right operand stand together, which
-    before Hopper halves the time that it occupies registers.
+    Products that share a right operand stand together, which before Hopper halves the time that it
+    occupies registers.
     """
-    solved_pairs, other_pairs = pairs(solved, keys, SOLVED), pairs(other, keys, OTHER)
-    direct, answer = dot(solved_pairs, values), dot(other_pairs, values)
-    if state is not None:
-        by_key = state
-        direct, answer = dot(solved.whole, by_key, direct), dot(other.whole, by_key, answer)
-    return dot(inverse, direct.to(values.dtype)).to(values.dtype), answer
+    answers = [dot(z, given) for z in weights]
+    if by_key is not None:
+        answers = [dot(queries[i], by_key, answers[i]) for i in (0, 1)]
+    return answers
 
 
 @triton.jit
-def reads(
-    r_: tl.tuple, a_: tl.tuple, k_: tl.tuple, v: tl.tensor, inverse: tl.tensor, before: tl.tensor
-) -> tl.tuple:
-    """u = S a at each step, and the part of y that does not come through u.
+def solve(inverse: tl.tensor, direct: tl.tensor) -> tl.tensor:
+    """u = S a at each step, from what a_ recalls.
 
-    `before` is the chunk's first state times its opening decay.
+    Where a token repeats, the inverse takes differences of sums that grow along the chunk, so
+    those need two parts.
     """
-    return _recall(a_, r_, k_, v, inverse, before, "lt", "le")
+    if inverse.dtype == tl.float32:
+        return dot(inverse, direct)
+    else:
+        high, low = two_parts(direct, inverse.dtype)
+        return dot(inverse, low, dot(inverse, high)).to(inverse.dtype)
+
+
+@triton.jit
+def solve_back(transposed_inverse: tl.tensor, direct: tl.tensor) -> tl.tensor:
+    """du, from what b_ recalls."""
+    OPERAND: tl.constexpr = transposed_inverse.dtype
+    return dot(transposed_inverse, direct.to(OPERAND)).to(OPERAND)
 
 
 @triton.jit
 def with_chunk(
-    state: tl.tensor, given: tl.tensor, given_keys: tl.tuple, solved: tl.tensor, keys: tl.tuple
+    state: tl.tensor, by_token: tl.tensor, given_keys: tl.tensor, solved: tl.tensor, keys: tl.tensor
 ) -> tl.tensor:
     """state + v^T k_ + u^T b_, or going back, d_state + dy^T r_ + du^T a_. None is zero."""
-    written = dot(given, given_keys.whole, state)
-    return dot(tl.trans(solved), keys.whole, written)
-
-
-@triton.jit
-def read_gradients(
-    r_: tl.tuple, k_: tl.tuple, b_: tl.tuple, dy: tl.tensor, inverse: tl.tensor, d_after: tl.tensor
-) -> tl.tuple:
-    """The mirror of `reads`: du, and the part of dv that does not come through du.
-
-    d_after is the gradient of the chunk's last state times its closing decay.
-    """
-    return _recall(b_, k_, r_, dy, inverse, d_after, "ge", "ge")
+    return dot(tl.trans(solved), keys, dot(by_token, given_keys, state))

@@ -23,19 +23,6 @@ class Decay(NamedTuple):
     closing: tl.tensor
 
 
-class Decayed(NamedTuple):
-    """A [token, key] operand that carries the decay.
-
-    In `near` that is measured from the middle of the token's own half. In `whole` it is measured
-    from one middle for all, the one that lets the far half shrink: the first for r and a, which
-    read the past, and the last for k and b.
-    """
-
-    near: tl.tensor
-    whole: tl.tensor
-    by_key: tl.tuple
-
-
 @triton.jit
 def token_of(row: tl.tensor, C: tl.constexpr) -> tl.tensor:
     return (row & 7) | (row >> 1 & 24) | (row << 2 & 32) if C > HALF else row
@@ -53,23 +40,18 @@ def by_row(early: tl.tensor, late: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def across(x: tl.tensor, crossing: tl.tensor, LATE: tl.constexpr) -> tl.tensor:
-    """Multiply the rows of one half by the decay between the middles."""
-    if x.shape[0] > HALF:
-        x = by_row(x, x * crossing) if LATE else by_row(x * crossing, x)
-    return x
+def across(decay: tl.tuple, LATE: tl.constexpr) -> tl.tensor:
+    """The decay between the middles in the rows of one half, and 1 in the others."""
+    crossing = decay.crossing
+    if crossing.shape[0] > HALF:
+        crossing = by_row(1.0, crossing) if LATE else by_row(crossing, 1.0)
+    return crossing
 
 
 @triton.jit
 def split_rows(x: tl.tensor) -> tl.tuple:
     halves = x.reshape(HALF // 8, 2, 8, x.shape[1]).permute(0, 2, 3, 1).split()
     return [z.reshape(HALF, x.shape[1]) for z in halves]
-
-
-@triton.jit
-def join_rows(early: tl.tensor, late: tl.tensor) -> tl.tensor:
-    both = tl.join(early, late).reshape(HALF // 8, 8, early.shape[1], 2)
-    return both.permute(0, 3, 1, 2).reshape(2 * HALF, early.shape[1])
 
 
 @triton.jit
@@ -85,13 +67,15 @@ def join_columns(early: tl.tensor, late: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_parts(x: tl.tensor) -> tl.tuple:
-    return split_rows(x) if x.shape[0] > HALF else (x,)
+def regroup_rows(x: tl.tensor, y: tl.tensor) -> tl.tuple:
+    """The early rows of both tiles as one tile, and the late ones as another."""
+    return by_row(x, spread_halves(y)[0]), by_row(spread_halves(x)[1], y)
 
 
 @triton.jit
-def column_parts(x: tl.tensor) -> tl.tuple:
-    return split_columns(x) if x.shape[0] > HALF else (x,)
+def regroup_columns(x: tl.tensor, y: tl.tensor) -> tl.tuple:
+    of_x, of_y = split_columns(x), split_columns(y)
+    return [join_columns(of_x[half], of_y[half]) for half in (0, 1)]
 
 
 @triton.jit
@@ -112,7 +96,8 @@ def block_diagonal(blocks: tl.tensor) -> tl.tensor:
 @triton.jit
 def spread_halves(x: tl.tensor) -> tl.tuple:
     """Each half of a tile, copied over the other."""
-    return [join_rows(z, z) for z in split_rows(x)]
+    doubled = [tl.join(z, z).reshape(HALF // 8, 8, x.shape[1], 2) for z in split_rows(x)]
+    return [z.permute(0, 3, 1, 2).reshape(x.shape) for z in doubled]
 
 
 @triton.jit

@@ -23,18 +23,19 @@ from rwkv_peft.ops.kernels.wkv7_chunk import (
     running_sums,
     unit_keys,
 )
-from rwkv_peft.ops.kernels.wkv7_halves import HALF, across, column_parts, for_state, row_parts
+from rwkv_peft.ops.kernels.wkv7_halves import HALF, across, diagonal_blocks, for_state, regroup_columns, regroup_rows
 from rwkv_peft.ops.kernels.wkv7_tiles import (
+    block_indices,
     columns,
     filled_for,
     key_order,
     load_per_token,
     load_values,
     locate,
-    narrow,
     scaled,
     store_keys,
     triangle,
+    two_parts,
     widen,
 )
 from rwkv_peft.ops.kernels.wkv7_units import load_units, peaks, refitted
@@ -46,8 +47,7 @@ def _add_sums_to_end(total: tl.tensor, x: tl.tensor, OPERAND: tl.constexpr) -> t
     if tl.float32 == OPERAND or not is_cuda():
         return dot(triangle(filled_for(x, 1.0), "ge"), x, total)
     else:
-        high = narrow(x, tl.bfloat16)
-        parts = tl.join(high, narrow(x - widen(high), tl.bfloat16)).permute(0, 2, 1)
+        parts = tl.join(*two_parts(x, tl.bfloat16)).permute(0, 2, 1)
         wide = parts.reshape(x.shape[0], 2 * x.shape[1])
         sums = dot(triangle(filled_for(wide, 1.0), "ge"), wide)
         return total + tl.sum(sums.reshape(parts.shape), 1)
@@ -63,42 +63,31 @@ def _sum_rows(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _value_pairs(dy: tl.tensor, du: tl.tensor, by_value: tl.tensor, scales: tl.tuple) -> tl.tuple:
-    """The gradients of r_'s and a_'s pairs with the keys that write these values."""
-    of_r = triangle((dot(dy, by_value) * scales[0]).to(dy.dtype), "le")
-    return of_r, triangle((dot(du, by_value) * scales[1]).to(dy.dtype), "lt")
+def _diagonal(x: tl.tensor) -> tl.tensor:
+    """[C, 1]."""
+    row, column = block_indices(x.shape[0])
+    return tl.sum(tl.where(row == column, diagonal_blocks(x), 0.0), 1, keep_dims=True)
 
 
 @triton.jit
-def _add_sums(totals: tl.tuple, weights: tl.tuple, rows: tl.tuple, PART: tl.constexpr) -> tl.tuple:
-    """Add weights[i][j] @ rows[j] to totals[i], over one part of the tokens.
-
-    Products that share a right operand stand together. Before Hopper that nearly halves the time.
-    """
-    first, second = totals
-    for j in tl.static_range(2):
-        first = dot(weights[0][j][PART], rows[j][PART], first)
-        second = dot(weights[1][j][PART], rows[j][PART], second)
-    return first, second
+def _by_half(x: tl.tensor, y: tl.tensor) -> tl.tuple:
+    return regroup_rows(x, y) if x.shape[0] > HALF else (x, y)
 
 
 @triton.jit
 def _add_pairs(
     totals: tl.tuple, weights: tl.tuple, rows: tl.tuple, decay: tl.tuple, READERS: tl.constexpr
 ) -> tl.tuple:
-    """`_add_sums` for `near` rows. `totals` come from the state, which has the decay of `whole`."""
-    if totals[0].shape[0] > HALF:
-        totals = _add_sums(totals, weights, rows, 0 if READERS else 1)
-        # Apart, because ptxas serialises every product if half an accumulator is changed.
-        own = _add_sums((None, None), weights, rows, 1 if READERS else 0)
-        return [own[i] + across(totals[i], decay.crossing, READERS) for i in (0, 1)]
-    else:
-        return _add_sums(totals, weights, rows, 0)
+    """Add weights[i][j] @ rows[j] to totals[i], where j is a half of the tokens if there are two.
 
-
-@triton.jit
-def _transposed_parts(x: tl.tensor) -> tl.tuple:
-    return [tl.trans(z) for z in row_parts(x)]
+    `totals` come from the state, which has the decay of `whole`. Products that share a right
+    operand stand together. Before Hopper that nearly halves the time.
+    """
+    FAR: tl.constexpr = 0 if READERS else 1
+    totals = [dot(weights[i][FAR], rows[FAR], totals[i]) for i in (0, 1)]
+    # Apart, because ptxas serialises every product if half an accumulator is changed.
+    own = [dot(z[1 - FAR], rows[1 - FAR]) for z in weights]
+    return [tl.fma(totals[i], across(decay, READERS), own[i]) for i in (0, 1)]
 
 
 @triton.jit
@@ -114,25 +103,35 @@ def _operand_gradients(
     before, d_after = states
     scale, d_scale = state_scales
     both = scale * d_scale
-    r_parts, a_parts, k_parts, b_parts = [row_parts(z) for z in decayed]
-    d_rb, d_ab = _value_pairs(dy, du, tl.trans(held_back(u)), (scale, both))
-    of_b = [_transposed_parts(z) for z in (d_rb, d_ab)]
-    d_rk, d_ak = _value_pairs(dy, du, tl.trans(held_back(v)), (1.0, d_scale))
-    of_k = [_transposed_parts(z) for z in (d_rk, d_ak)]
+    of_readers, of_writers = _by_half(r_, a_), _by_half(b_, k_)
+    by_value = tl.trans(held_back(u))
+    d_rb = triangle((dot(dy, by_value) * scale).to(u.dtype), "le")
+    d_ab = dot(du, by_value) * both
+    # kk . d_kk over the whole head: a . da and b . db both equal u . du.
+    radial = 2.0 * _diagonal(d_ab)
+    d_ab = triangle(d_ab.to(u.dtype), "lt")
+    of_b = [tl.trans(z) for z in _by_half(d_rb, d_ab)]
+    by_value = tl.trans(held_back(v))
+    d_rk = triangle(dot(dy, by_value).to(u.dtype), "le")
+    d_ak = triangle((dot(du, by_value) * d_scale).to(u.dtype), "lt")
+    of_k = [tl.trans(z) for z in _by_half(d_rk, d_ak)]
     from_state = dot(dy, before) * scale, dot(du, before) * both
-    weights = [column_parts(z) for z in (d_rb, d_rk)], [column_parts(z) for z in (d_ab, d_ak)]
-    dr_, da_ = _add_pairs(from_state, weights, (b_parts, k_parts), decay, True)
+    weights = (d_rb, d_rk), (d_ab, d_ak)
+    if u.shape[0] > HALF:
+        weights = [regroup_columns(*z) for z in weights]
+    dr_, da_ = _add_pairs(from_state, weights, of_writers, decay, True)
 
     db_, dk_ = dot(u, d_after) * both, dot(v, d_after) * d_scale
-    written = across(widen(b_) * db_ + widen(k_) * dk_, decay.crossing, False)
+    written = (widen(b_) * db_ + widen(k_) * dk_) * across(decay, False)
     crossing = for_state(decay, before.shape[0]).crossing * both
     d_closing = _sum_rows(written, widen(before) * widen(d_after) * crossing)
-    db_, dk_ = _add_pairs((db_, dk_), (of_b, of_k), (r_parts, a_parts), decay, False)
+    db_, dk_ = _add_pairs((db_, dk_), (of_b, of_k), of_readers, decay, False)
 
     # a_ carries the decay of the earlier steps only, so a token's own share is taken out again.
     own = widen(a_) * da_
     d_running = own + widen(r_) * dr_ - widen(b_) * db_ - widen(k_) * dk_
-    return dr_, da_, dk_, db_, _add_sums_to_end(d_closing[None, :] - own, d_running, r_.dtype)
+    d_log_decay = _add_sums_to_end(d_closing[None, :] - own, d_running, r_.dtype)
+    return dr_, da_, dk_, db_, d_log_decay, radial
 
 
 @triton.jit
@@ -204,21 +203,19 @@ def wkv7_key_gradient_kernel(
     d_bonus = load_per_token(relay.d_bonus + place, count, H, S.C)
     stored, d_stored = load_units(saved.units, cell), load_units(relay.units, cell)
 
-    largest_u, largest_du = peaks(u, du)
+    largest_u, largest_du = peaks((u, du))
     units, d_units = refitted(stored, largest_u), refitted(d_stored, largest_du)
     scale, d_scale = stored.state / units.state, d_stored.state / d_units.state
     v, dy = scaled(v, 1 / units.given, u.dtype), scaled(dy, 1 / d_units.given, u.dtype)
     unit = units.state * d_units.state
 
-    # kk . d_kk over the whole head: a . da and b . db both equal u . du.
-    radial = 2.0 * stored.state * d_stored.state * tl.sum(widen(u) * widen(du), 1)[:, None]
     sums, alpha = running_sums(raw, u.dtype), rate(raw)
     decayed = operands(raw, sums, alpha, shrink, d_units.keys, units.keys)
     decay = decay_of(sums)
     loaded = x.r, x.w, x.k, x.a, x.v, relay.dy, relay.u, relay.du
     layout = bounds, documents, length, H
     prefetch_for_later_program(loaded, matrices, start, layout, S, S.N // S.KEYS)
-    dr_, da_, dk_, db_, d_log_decay = _operand_gradients(
+    dr_, da_, dk_, db_, d_log_decay, radial = _operand_gradients(
         decayed, decay, (v, dy, u, du), states, (scale, d_scale)
     )
 
@@ -236,7 +233,7 @@ def wkv7_key_gradient_kernel(
         d_log_decay * unit,
     )
     shares, watched = store_input_gradients(
-        raw, alpha, shrink, plain, radial, d_bonus, store_keys, dx, keys
+        raw, alpha, shrink, plain, radial * unit, d_bonus, store_keys, dx, keys
     )
     if dp.w0 is not None:
         share = cell.to(tl.int64) * S.N + key + key_order(S.KEYS)

@@ -11,19 +11,16 @@ from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
 from rwkv_peft.ops.kernels.products import dot
 from rwkv_peft.ops.kernels.wkv7_cancellation import record_overlap
 from rwkv_peft.ops.kernels.wkv7_chunk import (
-    decay_of,
-    in_all_forms,
     inverse_norm,
     invert,
     key_scale,
-    key_sizes,
     load_raw,
     operands,
-    pairs,
+    pair_up,
     rate,
-    read_gradients,
-    reads,
     running_sums,
+    solve,
+    solve_back,
     with_chunk,
 )
 from rwkv_peft.ops.kernels.wkv7_halves import for_state
@@ -32,6 +29,7 @@ from rwkv_peft.ops.kernels.wkv7_tiles import (
     load_state,
     load_values,
     locate,
+    magnitude,
     scaled,
     square,
     store_per_token,
@@ -41,7 +39,7 @@ from rwkv_peft.ops.kernels.wkv7_units import (
     backward_units,
     forward_units,
     load_units,
-    peak,
+    peaks,
     store_units,
     with_state,
 )
@@ -81,7 +79,7 @@ def wkv7_transition_kernel(
     if dy is None:
         given, alpha = load_values(x.v, tile), rate(raw)
         shrink = inverse_norm(raw)
-        forward = forward_units(raw.r, key_sizes(raw) * key_scale(alpha, raw.k_a), given, None)
+        forward = forward_units(raw.r, magnitude(raw.k) * key_scale(alpha, raw.k_a), given, None)
         store_per_token(saved.shrink + place, count, H, shrink)
         units, shrink = forward, shrink[:, None]
     else:
@@ -97,21 +95,21 @@ def wkv7_transition_kernel(
     given_t = tl.trans(given)
     sums = running_sums(raw, OPERAND)
     near = operands(raw, sums, alpha, shrink, forward.queries, forward.keys)
-    decay = decay_of(sums)
-    r_, a_, k_, b_ = in_all_forms(near, decay)
+    decay, whole, pairs = pair_up(near, sums, dy is not None)
+    r_, a_, k_, b_ = whole
     opening, crossing, closing = for_state(decay, S.N)
     _store_factor(maps.decay, cell, opening * crossing * closing)
     _store_factor(maps.entry, cell, opening if dy is None else closing)
     if dy is None:
-        inverse, overlap = invert(pairs(a_, b_, "lt"))
+        inverse, overlap = invert(pairs[2])
         record_overlap(overlaps, cell, overlap)
-        u = reads(r_, a_, k_, given, inverse, None)[0]
+        u = solve(inverse, dot(pairs[3], given))
         add = with_chunk(None, given_t, k_, u, b_) * closing
     else:
-        du = read_gradients(r_, k_, b_, given, inverse_t, None)[0]
+        du = solve_back(inverse_t, dot(pairs[0], given))
         add = with_chunk(None, given_t, r_, du, a_) * opening
-    from_start = (dot(inverse, a_.whole) * decay.opening).to(OPERAND)
-    mix = dot(tl.trans(from_start), b_.whole) * closing
+    from_start = (dot(inverse, a_) * decay.opening).to(OPERAND)
+    mix = dot(tl.trans(from_start), b_) * closing
 
     tl.store(square(maps.mix, cell, S.N), mix.to(OPERAND))
     tl.store(square(maps.add, cell, S.N), add.to(OPERAND))
@@ -143,7 +141,7 @@ def wkv7_scan_kernel(
         key = cell * S.N + tl.arange(0, S.N)[None, :]
         decay, entry = tl.load(maps.decay + key), tl.load(maps.entry + key)
         written = load_units(maps.units, cell)
-        units = with_state(written.queries, written.keys, written.given, peak(state))
+        units = with_state(written.queries, written.keys, written.given, peaks((state,))[0])
         store_units(completed, cell, units)
         inside = state * (1 / units.state)
         tl.store(square(states, cell, S.N), (inside * entry).to(mix.dtype))

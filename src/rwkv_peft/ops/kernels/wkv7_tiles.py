@@ -43,6 +43,23 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def magnitude(x: tl.tensor) -> tl.tensor:
+    """|x| in fp32. It shares nothing with `widen`, whose result would then wait in registers."""
+    if x.dtype == tl.bfloat16 and is_cuda():
+        unpack: tl.constexpr = "and.b32 $0, $2, 0x7fff; shl.b32 $0, $0, 16; and.b32 $1, $2, 0x7fff0000;"
+        return tl.inline_asm_elementwise(unpack, "=&r,=r,r", [x], tl.float32, is_pure=True, pack=2)
+    else:
+        return tl.abs(x.to(tl.float32))
+
+
+@triton.jit
+def two_parts(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """An fp32 tile rounded to 16 bits, and what that rounding left over."""
+    high = narrow(x, DTYPE)
+    return high, narrow(x - widen(high), DTYPE)
+
+
+@triton.jit
 def scaled(x: tl.tensor, factor: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """A tile from memory as an operand."""
     return narrow(widen(x) * factor, DTYPE)

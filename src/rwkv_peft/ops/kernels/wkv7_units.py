@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
+from rwkv_peft.ops.kernels.wkv7_tiles import magnitude, widen
+
 # Inputs stay under this many units. Times the 2^14 of a half's decay, that still fits.
 _INPUT = tl.constexpr(4.0)
 # And the state under this many, which leaves room for a chunk's writes to pile up.
@@ -30,40 +32,34 @@ class Units(NamedTuple):
 
 
 @triton.jit
-def _larger_of_both(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
+def _larger_of_2(a, b, c, d) -> tl.tuple:
     return tl.maximum(a, c), tl.maximum(b, d)
 
 
 @triton.jit
-def _magnitudes(x: tl.tensor) -> tl.tensor:
-    """The bits of bf16 sort like those of fp16, which compares two at a time."""
-    if x.dtype == tl.bfloat16:
-        x = x.to(tl.float16, bitcast=True)
-    return tl.abs(x)
+def _larger_of_3(a, b, c, d,e,f) -> tl.tuple:
+    return tl.maximum(a, d), tl.maximum(b, e), tl.maximum(c,f)
 
 
 @triton.jit
-def peak(x: tl.tensor) -> tl.tensor:
-    return tl.max(tl.abs(x.to(tl.float32)))
+def _larger_of_4(a, b, c, d,e,f,g,h) -> tl.tuple:
+    return tl.maximum(a, e), tl.maximum(b, f), tl.maximum(c,g), tl.maximum(d,h)
 
 
 @triton.jit
-def peaks(x: tl.tensor, y: tl.tensor) -> tl.tuple:
-    """The largest magnitude in each tile. One reduction for both shares its barriers."""
-    if y is None:
-        return peak(x), tl.zeros((), tl.float32)
-    elif is_cuda() and x.numel == y.numel:
-        of_x, of_y = tl.reduce((_magnitudes(x), _magnitudes(y)), None, _larger_of_both)
-        of_x, of_y = of_x.to(x.dtype, bitcast=True), of_y.to(y.dtype, bitcast=True)
-        return of_x.to(tl.float32), of_y.to(tl.float32)
+def peaks(tiles: tl.tuple) -> tl.tuple:
+    """The largest magnitude in each tile. One reduction for all shares its barriers."""
+    sizes = [tl.abs(widen(z)) for z in tiles]
+    if is_cuda() and len(tiles) > 1 and tiles[0].numel == tiles[len(tiles) - 1].numel:
+        return tl.reduce(sizes, None, (_larger_of_2, _larger_of_3, _larger_of_4)[len(tiles) - 2])
     else:
-        return peak(x), peak(y)
+        return [tl.max(z) for z in sizes]
 
 
 @triton.jit
 def _power_above(x: tl.tensor) -> tl.tensor:
     """Even once x is rounded. Zero for zero."""
-    return ((x * 2.02).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return ((tl.cast(x, tl.float32) * 2.02).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -82,15 +78,15 @@ def with_state(
 @triton.jit
 def forward_units(r: tl.tensor, k: tl.tensor, v: tl.tensor, state: tl.tensor) -> tl.tuple:
     """`state` is None for zero."""
-    of_r, of_v = peaks(r, v)
-    of_k, of_state = peaks(k, state)
-    return with_state(input_unit(of_r), input_unit(of_k), input_unit(of_v), of_state)
+    found = peaks((magnitude(r), k, magnitude(v)) if state is None else (magnitude(r), k, magnitude(v), state))
+    return with_state(*[input_unit(z) for z in found[:3]], 0.0 if state is None else found[3])
 
 
 @triton.jit
 def backward_units(forward: tl.tuple, dy: tl.tensor, d_state: tl.tensor) -> tl.tuple:
-    of_dy, of_state = peaks(dy, d_state)
-    return with_state(forward.keys, forward.queries, input_unit(of_dy), of_state)
+    found = peaks((dy,) if d_state is None else (dy, d_state))
+    largest_state = 0.0 if d_state is None else found[1]
+    return with_state(forward.keys, forward.queries, input_unit(found[0]), largest_state)
 
 
 @triton.jit
@@ -113,5 +109,7 @@ def load_units(x: tl.tensor, cell: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def store_units(x: tl.tensor, cell: tl.tensor, units: tl.tuple) -> None:
+    field, fields = tl.arange(0, FIELDS), tl.zeros((FIELDS,), tl.float32)
     for i in tl.static_range(FIELDS):
-        tl.store(x + cell.to(tl.int64) * FIELDS + i, units[i])
+        fields = tl.where(field == i, units[i], fields)
+    tl.store(x + cell.to(tl.int64) * FIELDS + field, fields)

@@ -14,19 +14,17 @@ from rwkv_peft.ops.kernels.prefetch import prefetch_for_later_program, prefetch_
 from rwkv_peft.ops.kernels.products import dot, opaque
 from rwkv_peft.ops.kernels.wkv7_cancellation import record_overlap
 from rwkv_peft.ops.kernels.wkv7_chunk import (
-    decay_of,
-    in_all_forms,
     inverse_norm,
     invert,
     key_scale,
-    key_sizes,
     load_raw,
     operands,
-    pairs,
+    pair_up,
     rate,
-    read_gradients,
-    reads,
+    recall,
     running_sums,
+    solve,
+    solve_back,
     with_chunk,
 )
 from rwkv_peft.ops.kernels.wkv7_halves import for_state
@@ -35,6 +33,7 @@ from rwkv_peft.ops.kernels.wkv7_tiles import (
     load_state,
     load_values,
     locate,
+    magnitude,
     scaled,
     square,
     store_per_token,
@@ -72,8 +71,7 @@ def _afresh(chunk: tl.tensor, S: tl.tuple) -> tl.tensor:
 def _bonus(raw: tl.tuple, alpha: tl.tensor, units: tl.tuple) -> tl.tensor:
     """From the factors that `operands` has at hand."""
     k = widen(raw.k) * key_scale(alpha, raw.k_a, 1 / units.keys)
-    r = widen(raw.r) * (1 / units.queries)
-    return tl.sum(k * r * raw.r_k.to(tl.float32), 1) * (units.keys * units.queries)
+    return tl.sum(k * widen(raw.r) * raw.r_k.to(tl.float32), 1) * units.keys
 
 
 @triton.jit(do_not_specialize=["documents", "length", "H"])
@@ -114,7 +112,7 @@ def wkv7_output_kernel(
         alpha = rate(raw)
         if not S.SPLIT:
             shrink = inverse_norm(raw)
-            units = forward_units(raw.r, key_sizes(raw) * key_scale(alpha, raw.k_a), v, state)
+            units = forward_units(raw.r, magnitude(raw.k) * key_scale(alpha, raw.k_a), v, state)
             if saved is not None:
                 store_per_token(saved.shrink + place, count, H, shrink)
                 store_units(saved.units, cell, units)
@@ -129,8 +127,9 @@ def wkv7_output_kernel(
             prefetch_for_later_program(x, matrices, start, (bounds, documents, length, H), S)
         else:
             prefetch_next_chunk(x, (), place + S.C * H, cell + H, count - S.C, H, S)
-        decay = decay_of(sums)
-        r_, a_, k_, b_ = in_all_forms(near, decay)
+        decay, whole, pairs = pair_up(near, sums, False)
+        r_, a_, k_, b_ = whole
+        rb, rk, ab, ak = pairs
         if not S.SPLIT:
             opening, crossing, closing = for_state(decay, S.N)
             state *= opening * (1 / units.state)
@@ -139,18 +138,16 @@ def wkv7_output_kernel(
             state *= crossing
             if saved is not None:
                 tl.store(square(saved.states, cell, S.N), before)
-        # Made early, or ptxas puts off r_ and spills what it is made from.
-        through_u = pairs(r_, b_, "le")
-        if not S.SPLIT:
-            inverse, overlap = invert(pairs(a_, b_, "lt"))
+            inverse, overlap = invert(ab)
             record_overlap(overlaps, cell, overlap)
             if saved is not None:
                 tl.store(square(saved.inverses, cell, S.C), inverse)
 
-        u, direct = reads(r_, a_, k_, v, inverse, by_key)
+        for_u, direct = recall((ak, rk), v, (a_, r_), by_key)
+        u = solve(inverse, for_u)
         if saved_u is not None:
             store_values(saved_u, tile, u)
-        store_values(y, tile, dot(through_u, u, direct) * (units.queries * units.state))
+        store_values(y, tile, dot(rb, u, direct) * (units.queries * units.state))
         if not S.SPLIT:
             state = with_chunk(state, v_t, k_, u, b_) * (closing * units.state)
     if not S.SPLIT:
@@ -208,8 +205,9 @@ def wkv7_value_gradient_kernel(
         else:
             matrices = (saved.inverses,)
             prefetch_next_chunk(loaded, matrices, place - S.C * H, cell - H, chunk * S.C, H, S)
-        decay = decay_of(sums)
-        r_, a_, k_, b_ = in_all_forms(near, decay)
+        decay, whole, pairs = pair_up(near, sums, True)
+        r_, a_, k_, b_ = whole
+        br, _, kr, ka = pairs
         if not S.SPLIT:
             opening, crossing, closing = for_state(decay, S.N)
             d_state *= closing * (1 / units.state)
@@ -218,9 +216,10 @@ def wkv7_value_gradient_kernel(
             d_state *= crossing
             tl.store(square(relay.d_states, cell, S.N), d_after)
 
-        du, direct = read_gradients(r_, k_, b_, dy, inverse, d_by_key)
+        for_du, direct = recall((br, kr), dy, (b_, k_), d_by_key)
+        du = solve_back(inverse, for_du)
         store_values(relay.du, tile, du)
-        store_values(dv, tile, dot(pairs(k_, a_, "gt"), du, direct) * (units.queries * units.state))
+        store_values(dv, tile, dot(ka, du, direct) * (units.queries * units.state))
         if not S.SPLIT:
             d_state = with_chunk(d_state, dy_t, r_, du, a_) * (opening * units.state)
     if not S.SPLIT:
