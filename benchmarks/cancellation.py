@@ -40,13 +40,17 @@ CHOICES: dict[str, list[Any]] = {
     "extent": [*[(1, 1)] * 4, (0.5, 1), (1, 0.25)],
     "noise": [0, 0.03, 0.1, 0.3, 0.5, 1, 2],
     "decays": [SLOW, STRONG, MIXED, (-6, 1), (-4, -2), (-10, 0)],
-    "a_bias": [-3, -1, 0, 1, 2, 3, 6],
+    "a_bias": [-6, -3, -1, 0, 1, 2, 3, 6],
     "length": [64, 256, 1024],
     "key_size": [1, 1, 0.1],
     "k_a": [1, 1, 0.5, 0],
     "even_parameters": [False, True],
     "with_states": [False, True],
     "mean_dy": [0, 0, 2],
+    "scaled": [*[None] * 5, "r", "k", "v", "state", "dy"],
+    "scaled_by": [1e-7, 1e-3, 1e3],
+    # The axis, tokens or channels, along which sizes vary by a factor of about 100.
+    "uneven_axis": [None, None, None, 1, 3],
 }
 
 
@@ -85,9 +89,16 @@ def constructed(choice: dict[str, Any]) -> Problem:
     for name, factor in [("k", "key_size"), ("k_a", "k_a"), ("state", "with_states")]:
         x[name] *= choice[factor]
     dy = torch.randn(x["r"].shape)
+    x["dy"] = (dy + choice["mean_dy"] * dy[:, :1]).to(DTYPE)
+    if choice["scaled"]:
+        x[choice["scaled"]] *= choice["scaled_by"]
+    if choice["uneven_axis"]:
+        shape = [n if axis in (2, choice["uneven_axis"]) else 1 for axis, n in enumerate(dy.shape)]
+        for name in ("r", "k", "v", "dy"):
+            x[name] *= torch.randn(shape).exp().to(DTYPE)
     others = (choice["with_states"] * torch.randn(n) for n in (dy.shape[:3], x["state"].shape))
     leaves = [x[name] for name in (*"rwkva", *Wkv7Parameters._fields, "state")]
-    incoming = [(dy + choice["mean_dy"] * dy[:, :1]).to(DTYPE), *others]
+    incoming = [x["dy"], *others]
     return Problem(*([z.to(DEVICE) for z in group] for group in (leaves, incoming)))
 
 

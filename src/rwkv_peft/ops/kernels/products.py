@@ -36,3 +36,11 @@ def held_back(tile: tl.tensor) -> tl.tensor:
     if multiplies_from_registers() and tile.dtype != tl.float32:
         tile = opaque(tile)
     return tile
+
+
+@triton.jit
+def when_needed(transposed: tl.tensor) -> tl.tensor:
+    """A tile that was transposed early, which on Hopper frees its registers, for a product now."""
+    if multiplies_from_registers():
+        transposed = tl.trans(held_back(tl.trans(transposed)))
+    return transposed

@@ -14,7 +14,7 @@ from rwkv_peft.ops.kernels.tiling import is_hopper, multiprocessors
 from rwkv_peft.ops.kernels.wkv7_guard import Findings, Guard, needs_guard
 from rwkv_peft.ops.kernels.wkv7_keys import wkv7_key_gradient_kernel
 from rwkv_peft.ops.kernels.wkv7_scan import wkv7_scan_kernel, wkv7_transition_kernel
-from rwkv_peft.ops.kernels.wkv7_units import Units
+from rwkv_peft.ops.kernels.wkv7_units import UNIT_PLACES
 from rwkv_peft.ops.kernels.wkv7_values import wkv7_output_kernel, wkv7_value_gradient_kernel
 from rwkv_peft.ops.wkv7 import Wkv7Inputs, Wkv7Parameters
 
@@ -41,7 +41,7 @@ class _Saved(NamedTuple):
 
     states: Tensor  # [slots, H, value, key] before each chunk
     inverses: Tensor  # [slots, H, chunk, chunk]
-    units: Tensor  # [slots, H, fields of Units]
+    units: Tensor  # [slots, H, UNIT_PLACES]
     shrink: Tensor  # [B, T, H]: 1 / |k * k_k|
 
 
@@ -239,7 +239,7 @@ class _Launcher:
         return self.inputs.r.new_empty(self.slots, self.heads, side, side, dtype=self.operand)
 
     def _units(self) -> Tensor:
-        shape = (self.slots, self.heads, len(Units._fields))
+        shape = (self.slots, self.heads, UNIT_PLACES.value)
         return self.inputs.r.new_empty(shape, dtype=torch.float32)
 
     def per_document(self) -> Tensor:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from rwkv_peft.ops.kernels.products import dot, held_back
+from rwkv_peft.ops.kernels.products import dot, held_back, when_needed
 from rwkv_peft.ops.kernels.wkv7_halves import (
     HALF,
     Decay,
@@ -132,7 +132,7 @@ def decay_of(sums: tl.tuple) -> tl.tuple:
     """From the results of `running_sums`."""
     step, total = sums
     if step.shape[0] > HALF:
-        halves = dot(block_diagonal(filled_blocks(step, -0.5)), step)
+        halves = dot(block_diagonal(filled_blocks(step, -0.5)), held_back(step))
         opening, closing = spread_halves(tl.exp2(halves))
         return Decay(opening, opening * closing, closing)
     else:
@@ -143,19 +143,15 @@ def decay_of(sums: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def operands(
-    raw: tl.tuple,
-    sums: tl.tuple,
-    alpha: tl.tensor,
-    shrink: tl.tensor,
-    r_unit: tl.tensor,
-    k_unit: tl.tensor,
+    raw: tl.tuple, sums: tl.tuple, alpha: tl.tensor, shrink: tl.tensor, units: tl.tuple
 ) -> tl.tuple:
-    """r_, a_, k_ and b_ as `near`. `shrink` is `inverse_norm` as [C, 1]."""
+    """r_, a_, k_ and b_ as `near`, in the given units of r, k and b. `shrink` is [C, 1]."""
+    r_unit, k_unit, b_unit = units
     step, total = sums
     kk = unit_keys(raw, shrink)
     a_ = narrow(-kk * tl.exp2(step.to(tl.float32) - total), step.dtype)
     undone = tl.exp2(total)
-    b_ = narrow(kk * alpha * undone, step.dtype)
+    b_ = narrow(kk * alpha * undone * (1 / b_unit), step.dtype)
     k_ = narrow(widen(raw.k) * key_scale(alpha, raw.k_a, 1 / k_unit) * undone, step.dtype)
     return narrow(widen(raw.r) * tl.exp2(-tl.log2(r_unit) - total), step.dtype), a_, k_, b_
 
@@ -168,6 +164,7 @@ def _whole(near: tl.tensor, decay: tl.tuple, READS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _products(rows: tl.tuple, by_key: tl.tensor) -> tl.tuple:
+    by_key = when_needed(by_key)
     return [dot(z, by_key).to(z.dtype) for z in rows]
 
 
@@ -232,6 +229,7 @@ def recall(weights: tl.tuple, given: tl.tensor, queries: tl.tuple, by_key: tl.te
     """
     answers = [dot(z, given) for z in weights]
     if by_key is not None:
+        by_key = when_needed(by_key)
         answers = [dot(queries[i], by_key, answers[i]) for i in (0, 1)]
     return answers
 
@@ -251,10 +249,10 @@ def solve(inverse: tl.tensor, direct: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def solve_back(transposed_inverse: tl.tensor, direct: tl.tensor) -> tl.tensor:
+def solve_back(transposed_inverse: tl.tensor, direct: tl.tensor, b_unit: tl.tensor) -> tl.tensor:
     """du, from what b_ recalls."""
     OPERAND: tl.constexpr = transposed_inverse.dtype
-    return dot(transposed_inverse, direct.to(OPERAND)).to(OPERAND)
+    return (dot(when_needed(transposed_inverse), direct.to(OPERAND)) * b_unit).to(OPERAND)
 
 
 @triton.jit
@@ -262,4 +260,4 @@ def with_chunk(
     state: tl.tensor, by_token: tl.tensor, given_keys: tl.tensor, solved: tl.tensor, keys: tl.tensor
 ) -> tl.tensor:
     """state + v^T k_ + u^T b_, or going back, d_state + dy^T r_ + du^T a_. None is zero."""
-    return dot(tl.trans(solved), keys, dot(by_token, given_keys, state))
+    return dot(tl.trans(solved), keys, dot(when_needed(by_token), given_keys, state))

@@ -9,7 +9,7 @@ from triton.language.target_info import is_cuda
 
 from rwkv_peft.ops.kernels.chunks import chunk_span
 from rwkv_peft.ops.kernels.prefetch import prefetch_for_later_program
-from rwkv_peft.ops.kernels.products import dot, held_back, multiplies_from_registers
+from rwkv_peft.ops.kernels.products import dot, held_back, multiplies_from_registers, when_needed
 from rwkv_peft.ops.kernels.wkv7_cancellation import record_squares
 from rwkv_peft.ops.kernels.wkv7_chunk import (
     LOG2_E,
@@ -92,7 +92,7 @@ def _add_pairs(
 
 @triton.jit
 def _operand_gradients(
-    decayed: tl.tuple, decay: tl.tuple, values: tl.tuple, states: tl.tuple, state_scales: tl.tuple
+    decayed: tl.tuple, sums: tl.tuple, values: tl.tuple, states: tl.tuple, state_scales: tl.tuple
 ) -> tl.tuple:
     """The gradients of r_, a_, k_ and b_, and that of the log-decay of each step.
 
@@ -115,6 +115,7 @@ def _operand_gradients(
     d_rk = triangle(dot(dy, by_value).to(u.dtype), "le")
     d_ak = triangle((dot(du, by_value) * d_scale).to(u.dtype), "lt")
     of_k = [tl.trans(z) for z in _by_half(d_rk, d_ak)]
+    decay = decay_of(sums)
     from_state = dot(dy, before) * scale, dot(du, before) * both
     weights = (d_rb, d_rk), (d_ab, d_ak)
     if u.shape[0] > HALF:
@@ -125,7 +126,8 @@ def _operand_gradients(
     written = (widen(b_) * db_ + widen(k_) * dk_) * across(decay, False)
     crossing = for_state(decay, before.shape[0]).crossing * both
     d_closing = _sum_rows(written, widen(before) * widen(d_after) * crossing)
-    db_, dk_ = _add_pairs((db_, dk_), (of_b, of_k), of_readers, decay, False)
+    weights = [when_needed(z) for z in of_b], [when_needed(z) for z in of_k]
+    db_, dk_ = _add_pairs((db_, dk_), weights, of_readers, decay, False)
 
     # a_ carries the decay of the earlier steps only, so a token's own share is taken out again.
     own = widen(a_) * da_
@@ -210,13 +212,12 @@ def wkv7_key_gradient_kernel(
     unit = units.state * d_units.state
 
     sums, alpha = running_sums(raw, u.dtype), rate(raw)
-    decayed = operands(raw, sums, alpha, shrink, d_units.keys, units.keys)
-    decay = decay_of(sums)
+    decayed = operands(raw, sums, alpha, shrink, (d_units.keys, units.keys, 1.0))
     loaded = x.r, x.w, x.k, x.a, x.v, relay.dy, relay.u, relay.du
     layout = bounds, documents, length, H
     prefetch_for_later_program(loaded, matrices, start, layout, S, S.N // S.KEYS)
     dr_, da_, dk_, db_, d_log_decay, radial = _operand_gradients(
-        decayed, decay, (v, dy, u, du), states, (scale, d_scale)
+        decayed, sums, (v, dy, u, du), states, (scale, d_scale)
     )
 
     # Loading these again, and inverting `undone`, keeps six tiles out of the registers above.

@@ -79,7 +79,7 @@ def wkv7_transition_kernel(
     if dy is None:
         given, alpha = load_values(x.v, tile), rate(raw)
         shrink = inverse_norm(raw)
-        forward = forward_units(raw.r, magnitude(raw.k) * key_scale(alpha, raw.k_a), given, None)
+        forward = forward_units(raw.r, magnitude(raw.k) * key_scale(alpha, raw.k_a), given, alpha, None)
         store_per_token(saved.shrink + place, count, H, shrink)
         units, shrink = forward, shrink[:, None]
     else:
@@ -94,7 +94,8 @@ def wkv7_transition_kernel(
     given = scaled(given, 1 / units.given, OPERAND)
     given_t = tl.trans(given)
     sums = running_sums(raw, OPERAND)
-    near = operands(raw, sums, alpha, shrink, forward.queries, forward.keys)
+    b_unit = 1.0 if dy is None else units.rates
+    near = operands(raw, sums, alpha, shrink, (forward.queries, forward.keys, b_unit))
     decay, whole, pairs = pair_up(near, sums, dy is not None)
     r_, a_, k_, b_ = whole
     opening, crossing, closing = for_state(decay, S.N)
@@ -106,10 +107,10 @@ def wkv7_transition_kernel(
         u = solve(inverse, dot(pairs[3], given))
         add = with_chunk(None, given_t, k_, u, b_) * closing
     else:
-        du = solve_back(inverse_t, dot(pairs[0], given))
+        du = solve_back(inverse_t, dot(pairs[0], given), b_unit)
         add = with_chunk(None, given_t, r_, du, a_) * opening
     from_start = (dot(inverse, a_) * decay.opening).to(OPERAND)
-    mix = dot(tl.trans(from_start), b_) * closing
+    mix = dot(tl.trans(from_start), b_) * (closing * b_unit)
 
     tl.store(square(maps.mix, cell, S.N), mix.to(OPERAND))
     tl.store(square(maps.add, cell, S.N), add.to(OPERAND))
@@ -141,7 +142,7 @@ def wkv7_scan_kernel(
         key = cell * S.N + tl.arange(0, S.N)[None, :]
         decay, entry = tl.load(maps.decay + key), tl.load(maps.entry + key)
         written = load_units(maps.units, cell)
-        units = with_state(written.queries, written.keys, written.given, peaks((state,))[0])
+        units = with_state(written, peaks((state,))[0])
         store_units(completed, cell, units)
         inside = state * (1 / units.state)
         tl.store(square(states, cell, S.N), (inside * entry).to(mix.dtype))

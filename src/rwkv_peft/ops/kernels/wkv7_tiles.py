@@ -16,6 +16,9 @@ from triton.language.target_info import is_cuda
 
 from rwkv_peft.ops.kernels.wkv7_halves import HALF, by_row, diagonal_blocks, join_columns, split_columns, token_of
 
+# Tiles are read once. This leaves the first-level cache to spilled registers.
+_PAST_L1 = tl.constexpr(".cg")
+
 
 @triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
@@ -178,7 +181,7 @@ def _lines(x: tl.tensor, tile: tl.tuple) -> tl.tuple:
 @triton.jit
 def load_values(x: tl.tensor, tile: tl.tuple) -> tl.tensor:
     pointers, real = _rows(x, tile)
-    return tl.load(pointers, real, 0.0)
+    return tl.load(pointers, real, 0.0, cache_modifier=_PAST_L1)
 
 
 @triton.jit
@@ -192,11 +195,11 @@ def load_keys(x: tl.tensor, tile: tl.tuple, FILLER: tl.constexpr = 0.0) -> tl.te
     WIDTH: tl.constexpr = tile[3].shape[1]
     if tile[3].shape[0] == 64 and WIDTH >= 32:
         pointers, real = _lines(x, tile)
-        bits = tl.load(pointers, real, FILLER).reshape(WIDTH // 32, 2, 4, 8, 4, 4, 2)
+        bits = tl.load(pointers, real, FILLER, cache_modifier=_PAST_L1).reshape(WIDTH // 32, 2, 4, 8, 4, 4, 2)
         return bits.permute(2, 1, 3, 0, 5, 4, 6).reshape(64, WIDTH)
     else:
         pointers, real = _rows(x, tile)
-        return swap_keys(tl.load(pointers, real, FILLER))
+        return swap_keys(tl.load(pointers, real, FILLER, cache_modifier=_PAST_L1))
 
 
 @triton.jit

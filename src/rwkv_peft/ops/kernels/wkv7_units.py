@@ -1,8 +1,8 @@
 """The powers of two that bring an RWKV-7 chunk into the range of fp16.
 
-The recurrence is linear in each of r, k and v, so a chunk is computed in units of its own, and its
-results are multiplied back. Going back, dy and r write to the state's gradient as v and k do to the
-state.
+The recurrence is linear in what it writes and in what reads it, so a chunk is computed in units of
+its own, and its results are multiplied back. Going back, dy and r write to the state's gradient as
+v and k do to the state, and k reads it.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,8 @@ _INPUT = tl.constexpr(4.0)
 _STATE = tl.constexpr(16.0)
 # The product of two units must be a normal fp32 number.
 _SMALLEST = tl.constexpr(2.0**-50)
-FIELDS = tl.constexpr(4)
+# Places for each chunk and head in a buffer of units.
+UNIT_PLACES = tl.constexpr(8)
 
 
 class Units(NamedTuple):
@@ -28,88 +29,97 @@ class Units(NamedTuple):
     queries: tl.tensor  # r, or going back, the scaled k
     keys: tl.tensor  # the scaled k, or r
     given: tl.tensor  # v, or dy
+    rates: tl.tensor  # alpha. Only du needs this one: it is all in proportion to b
     state: tl.tensor  # the state and u, or their gradients. At least keys * given
 
 
 @triton.jit
-def _larger_of_2(a, b, c, d) -> tl.tuple:
-    return tl.maximum(a, c), tl.maximum(b, d)
-
-
-@triton.jit
-def _larger_of_3(a, b, c, d,e,f) -> tl.tuple:
-    return tl.maximum(a, d), tl.maximum(b, e), tl.maximum(c,f)
-
-
-@triton.jit
-def _larger_of_4(a, b, c, d,e,f,g,h) -> tl.tuple:
-    return tl.maximum(a, e), tl.maximum(b, f), tl.maximum(c,g), tl.maximum(d,h)
+def _larger(*values: tl.tensor) -> tl.tuple:
+    """Of the first half of the arguments and the second, place by place."""
+    COUNT: tl.constexpr = len(values) // 2
+    larger = ()
+    for i in tl.static_range(COUNT):
+        larger += (tl.maximum(values[i], values[COUNT + i]),)
+    return larger
 
 
 @triton.jit
 def peaks(tiles: tl.tuple) -> tl.tuple:
-    """The largest magnitude in each tile. One reduction for all shares its barriers."""
+    """The largest magnitude in each tile. Only the last may differ in size.
+
+    One reduction for all shares its barriers, but is slow in the interpreter.
+    """
     sizes = [tl.abs(widen(z)) for z in tiles]
-    if is_cuda() and len(tiles) > 1 and tiles[0].numel == tiles[len(tiles) - 1].numel:
-        return tl.reduce(sizes, None, (_larger_of_2, _larger_of_3, _larger_of_4)[len(tiles) - 2])
-    else:
+    if len(tiles) == 1 or not is_cuda():
         return [tl.max(z) for z in sizes]
+    elif tiles[0].numel == tiles[len(tiles) - 1].numel:
+        return tl.reduce(sizes, None, _larger)
+    else:
+        return peaks(tiles[:-1]) + peaks(tiles[-1:])
 
 
 @triton.jit
 def _power_above(x: tl.tensor) -> tl.tensor:
     """Even once x is rounded. Zero for zero."""
-    return ((tl.cast(x, tl.float32) * 2.02).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return ((x * 2.02).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def input_unit(largest: tl.tensor) -> tl.tensor:
+def _input_unit(largest: tl.tensor) -> tl.tensor:
     return tl.maximum(_power_above(largest) * (1 / _INPUT), _SMALLEST)
 
 
 @triton.jit
-def with_state(
-    queries: tl.tensor, keys: tl.tensor, given: tl.tensor, largest_state: tl.tensor
-) -> tl.tuple:
-    state = tl.maximum(_power_above(largest_state) * (1 / _STATE), keys * given)
-    return Units(queries, keys, given, state)
+def with_state(units: tl.tuple, largest: tl.tensor) -> tl.tuple:
+    """The units, with that of the state fitted to this peak."""
+    state = tl.maximum(_power_above(largest) * (1 / _STATE), units.keys * units.given)
+    return Units(*units[:4], state)
 
 
 @triton.jit
-def forward_units(r: tl.tensor, k: tl.tensor, v: tl.tensor, state: tl.tensor) -> tl.tuple:
+def _completed(of_inputs: tl.tuple, of_state: tl.tuple) -> tl.tuple:
+    """`of_state` holds its peak, or nothing if it is zero."""
+    units = Units(*of_inputs, of_inputs[1] * of_inputs[2])
+    return with_state(units, of_state[0]) if len(of_state) else units
+
+
+@triton.jit
+def forward_units(
+    r: tl.tensor, k: tl.tensor, v: tl.tensor, alpha: tl.tensor, state: tl.tensor
+) -> tl.tuple:
     """`state` is None for zero."""
-    found = peaks((magnitude(r), k, magnitude(v)) if state is None else (magnitude(r), k, magnitude(v), state))
-    return with_state(*[input_unit(z) for z in found[:3]], 0.0 if state is None else found[3])
+    inputs = magnitude(r), k, magnitude(v), alpha
+    found = peaks(inputs if state is None else inputs + (state,))
+    return _completed([_input_unit(z) for z in found[:4]], found[4:])
 
 
 @triton.jit
 def backward_units(forward: tl.tuple, dy: tl.tensor, d_state: tl.tensor) -> tl.tuple:
     found = peaks((dy,) if d_state is None else (dy, d_state))
-    largest_state = 0.0 if d_state is None else found[1]
-    return with_state(forward.keys, forward.queries, input_unit(found[0]), largest_state)
+    of_inputs = forward.keys, forward.queries, _input_unit(found[0]), forward.rates
+    return _completed(of_inputs, found[1:])
 
 
 @triton.jit
 def refitted(units: tl.tuple, largest_solved: tl.tensor) -> tl.tuple:
     """Units for products of v or u with dy or du, given the peak of u or du in the old unit.
 
-    Such products have half the range to spare, so `state` now fits u alone. It equals
-    keys * given, and where the writes are small beside u, the keys shrink before v vanishes.
+    Each factor of those has only half the range, so `state` now fits u alone. It equals
+    keys * given. Where the writes are small beside u, the keys shrink before v vanishes.
     """
-    largest = tl.maximum(largest_solved, 2.0**-8) * units.state
-    state = with_state(units.queries, units.keys, units.given, largest).state
+    state = with_state(units, tl.maximum(largest_solved, 2.0**-8) * units.state).state
     given = tl.minimum(state / units.keys, units.given * 2.0**7)
-    return Units(units.queries, state / given, given, state)
+    return Units(units.queries, state / given, given, units.rates, state)
 
 
 @triton.jit
 def load_units(x: tl.tensor, cell: tl.tensor) -> tl.tuple:
-    return Units(*[tl.load(x + cell.to(tl.int64) * FIELDS + i) for i in (0, 1, 2, 3)])
+    return Units(*[tl.load(x + cell.to(tl.int64) * UNIT_PLACES + i) for i in (0, 1, 2, 3, 4)])
 
 
 @triton.jit
 def store_units(x: tl.tensor, cell: tl.tensor, units: tl.tuple) -> None:
-    field, fields = tl.arange(0, FIELDS), tl.zeros((FIELDS,), tl.float32)
-    for i in tl.static_range(FIELDS):
-        fields = tl.where(field == i, units[i], fields)
-    tl.store(x + cell.to(tl.int64) * FIELDS + field, fields)
+    place, values = tl.arange(0, UNIT_PLACES), tl.zeros((UNIT_PLACES,), tl.float32)
+    for i in tl.static_range(len(units)):
+        values = tl.where(place == i, units[i], values)
+    tl.store(x + cell.to(tl.int64) * UNIT_PLACES + place, values)

@@ -112,7 +112,7 @@ def wkv7_output_kernel(
         alpha = rate(raw)
         if not S.SPLIT:
             shrink = inverse_norm(raw)
-            units = forward_units(raw.r, magnitude(raw.k) * key_scale(alpha, raw.k_a), v, state)
+            units = forward_units(raw.r, magnitude(raw.k) * key_scale(alpha, raw.k_a), v, alpha, state)
             if saved is not None:
                 store_per_token(saved.shrink + place, count, H, shrink)
                 store_units(saved.units, cell, units)
@@ -120,13 +120,11 @@ def wkv7_output_kernel(
         v = scaled(v, units.keys / units.state, OPERAND)
         v_t = tl.trans(v)
         sums = running_sums(raw, OPERAND)
-        near = operands(raw, sums, alpha, shrink, units.queries, units.keys)
+        near = operands(raw, sums, alpha, shrink, (units.queries, units.keys, 1.0))
         store_per_token(bonus + place, count, H, _bonus(raw, alpha, units))
         if S.SPLIT:
             matrices = saved.states, saved.inverses
             prefetch_for_later_program(x, matrices, start, (bounds, documents, length, H), S)
-        else:
-            prefetch_next_chunk(x, (), place + S.C * H, cell + H, count - S.C, H, S)
         decay, whole, pairs = pair_up(near, sums, False)
         r_, a_, k_, b_ = whole
         rb, rk, ab, ak = pairs
@@ -138,6 +136,7 @@ def wkv7_output_kernel(
             state *= crossing
             if saved is not None:
                 tl.store(square(saved.states, cell, S.N), before)
+            prefetch_next_chunk(x, (), place + S.C * H, cell + H, count - S.C, H, S)
             inverse, overlap = invert(ab)
             record_overlap(overlaps, cell, overlap)
             if saved is not None:
@@ -197,7 +196,7 @@ def wkv7_value_gradient_kernel(
             d_by_key = tl.trans(d_after)
         dy_t = tl.trans(dy)
         sums = running_sums(raw, OPERAND)
-        near = operands(raw, sums, rate(raw), shrink, units.keys, units.queries)
+        near = operands(raw, sums, rate(raw), shrink, (units.keys, units.queries, units.rates))
         loaded = x.r, x.w, x.k, x.a, relay.dy
         if S.SPLIT:
             matrices = saved.inverses, relay.d_states
@@ -217,7 +216,7 @@ def wkv7_value_gradient_kernel(
             tl.store(square(relay.d_states, cell, S.N), d_after)
 
         for_du, direct = recall((br, kr), dy, (b_, k_), d_by_key)
-        du = solve_back(inverse, for_du)
+        du = solve_back(inverse, for_du, units.rates)
         store_values(relay.du, tile, du)
         store_values(dv, tile, dot(ka, du, direct) * (units.queries * units.state))
         if not S.SPLIT:
