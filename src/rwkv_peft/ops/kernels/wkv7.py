@@ -84,14 +84,14 @@ def _dense(state: Tensor | None) -> Tensor | None:
     return None if state is None else state.contiguous()
 
 
-def _chunk_length(operand: torch.dtype, head_size: int) -> int:
-    """Hopper's fastest products need 64 rows, but larger heads or fp32 overflow the registers.
+def _chunk_length(r: Tensor) -> int:
+    """Hopper's fastest products need 64 rows. Larger heads, fp32 or other cards lack the registers.
 
     Smaller heads stay off those products too: ptxas 12.8 miscompiles them there.
     """
-    if operand == torch.float32:
+    if r.dtype == torch.float32:
         return 16
-    return 64 if head_size == 64 else 32
+    return 64 if r.shape[-1] == 64 and is_hopper(r.device) else 32
 
 
 def _can_carry_state(r: Tensor) -> bool:
@@ -102,15 +102,15 @@ def _can_carry_state(r: Tensor) -> bool:
 def _splits_documents(r: Tensor, bounds: Tensor | None, chunk: int, backward: bool) -> bool:
     """Whether chunks run side by side: more work, which pays unless the heads fill the card.
 
-    The walk back has no inverse to find, so fewer heads are enough for it. In chunks of 64, both
-    walks are quick enough to leave some of the card idle.
+    The walk back has no inverse to find, so fewer heads are enough for it. In 16-bit heads of 64,
+    both walks are quick enough to leave some of the card idle.
     """
-    rows, length, heads, _ = r.shape
+    rows, length, heads, size = r.shape
     if length <= chunk:
         return False
     if bounds is not None or not r.is_cuda:
         return True
-    enough = 0.7 if chunk == 64 else 0.9 if backward else 1.5
+    enough = 0.7 if size == 64 and r.dtype != torch.float32 else 0.9 if backward else 1.5
     return rows * heads < enough * multiprocessors(r.device)
 
 
@@ -129,14 +129,15 @@ class _Launcher:
         _, self.length, self.heads, self.size = r.shape
         # Terms cancel, and fp16 rounds them to an eighth of bf16's error.
         self.operand = torch.float32 if r.dtype == torch.float32 else torch.float16
-        self.chunk = _chunk_length(self.operand, self.size)
+        self.chunk = _chunk_length(r)
         self.split = _splits_documents(r, bounds, self.chunk, backward) or not _can_carry_state(r)
         self.documents = document_count(r, bounds)
         self.slots = slot_count(r, bounds, self.chunk)
         self.grid = ((self.slots if self.split else self.documents) * self.heads,)
         self.warps = 8 if self.size > 64 else 4
         self.options = _options(self.warps)
-        self.keys = 64 if self.size > 64 else min(self.size, 32)
+        # A tile of keys has 2048 values at most, which is what the registers hold.
+        self.keys = min(self.size, 32 if self.chunk == 64 else 64)
         stages = 3 if self.size**2 * self.operand.itemsize <= 8192 else 1
         self.sizes = _Sizes(
             *map(tl.constexpr, (self.size, self.chunk, self.keys, self.split, stages))
@@ -208,7 +209,7 @@ class _Launcher:
         matrices = self._per_chunk(self.size), self._per_chunk(self.size)
         maps = _Maps(decay, entry, *matrices, self._units())
         # With its operands in shared memory, Hopper has room for a third program on each processor.
-        registers = 168 if self.chunk == 64 and is_hopper(states.device) else 255
+        registers = 168 if self.chunk == 64 else 255
         wkv7_transition_kernel[self.grid](
             self.inputs,
             self.p,

@@ -14,9 +14,9 @@ from torch import Tensor
 from rwkv_peft.ops.kernels.chunks import document_span
 
 # The overlap is the sum of squares of a row of L, averaged over the batch's tokens and heads.
-MOST_OVERLAP = tl.constexpr(3.5)
+MOST_OVERLAP = tl.constexpr(8.0)
 # Of (1 + overlap) * part / whole, for the sums of squares in `Squares`.
-MOST_CANCELLED = tl.constexpr(4.0)
+MOST_CANCELLED = tl.constexpr(16.0)
 
 # So many tokens of a document are compared with those at so many lags, up to the longest.
 _SAMPLES, _LAGS, _LONGEST_LAG = tl.constexpr(32), tl.constexpr(32), tl.constexpr(64)

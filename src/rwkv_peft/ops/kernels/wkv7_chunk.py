@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from rwkv_peft.ops.kernels.products import dot, held_back, when_needed
+from rwkv_peft.ops.kernels.products import dot, when_needed
 from rwkv_peft.ops.kernels.wkv7_halves import (
     HALF,
     Decay,
@@ -132,7 +132,7 @@ def decay_of(sums: tl.tuple) -> tl.tuple:
     """From the results of `running_sums`."""
     step, total = sums
     if step.shape[0] > HALF:
-        halves = dot(block_diagonal(filled_blocks(step, -0.5)), held_back(step))
+        halves = dot(block_diagonal(filled_blocks(step, -0.5)), step)
         opening, closing = spread_halves(tl.exp2(halves))
         return Decay(opening, opening * closing, closing)
     else:

@@ -15,8 +15,10 @@ from rwkv_peft.ops.kernels.wkv7_tiles import magnitude, widen
 
 # Inputs stay under this many units. Times the 2^14 of a half's decay, that still fits.
 _INPUT = tl.constexpr(4.0)
-# And the state under this many, which leaves room for a chunk's writes to pile up.
-_STATE = tl.constexpr(16.0)
+# The state stays under this many. With all that a chunk can add, what is read from it fits too.
+_STATE = tl.constexpr(512.0)
+# For u and du where they are multiplied together.
+_SOLVED = tl.constexpr(16.0)
 # The product of two units must be a normal fp32 number.
 _SMALLEST = tl.constexpr(2.0**-50)
 # Places for each chunk and head in a buffer of units.
@@ -70,9 +72,9 @@ def _input_unit(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def with_state(units: tl.tuple, largest: tl.tensor) -> tl.tuple:
+def with_state(units: tl.tuple, largest: tl.tensor, LIMIT: tl.constexpr = _STATE) -> tl.tuple:
     """The units, with that of the state fitted to this peak."""
-    state = tl.maximum(_power_above(largest) * (1 / _STATE), units.keys * units.given)
+    state = tl.maximum(_power_above(largest) * (1 / LIMIT), units.keys * units.given)
     return Units(*units[:4], state)
 
 
@@ -107,7 +109,7 @@ def refitted(units: tl.tuple, largest_solved: tl.tensor) -> tl.tuple:
     Each factor of those has only half the range, so `state` now fits u alone. It equals
     keys * given. Where the writes are small beside u, the keys shrink before v vanishes.
     """
-    state = with_state(units, tl.maximum(largest_solved, 2.0**-8) * units.state).state
+    state = with_state(units, tl.maximum(largest_solved, 2.0**-8) * units.state, _SOLVED).state
     given = tl.minimum(state / units.keys, units.given * 2.0**7)
     return Units(units.queries, state / given, given, units.rates, state)
 
