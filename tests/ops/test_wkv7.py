@@ -14,6 +14,7 @@ from tests.accuracy import (
     assert_matches,
     bounds_of,
     document_spans,
+    errors_against,
     outputs_and_gradients,
     relative_rms,
 )
@@ -93,7 +94,7 @@ def either_schedule(request, kernels, monkeypatch):
 
 @pytest.fixture
 def long_chunks(kernels, monkeypatch, device):
-    """Gives fp32 under the interpreter the tiles that bf16 has on a card."""
+    """Gives the interpreter the tiles that 16-bit heads of 64 have on Hopper."""
     if device.type == "cpu":
         monkeypatch.setattr(kernels, "_chunk_length", lambda *_: 64)
 
@@ -175,6 +176,62 @@ def test_kernels_run_without_gradients(either_schedule, device):
     assert all(relative_rms(actual[name], expected[name]) < 1e-5 for name in expected)
 
 
+@pytest.fixture
+def never_redone(kernels, monkeypatch):
+    monkeypatch.setattr(kernels, "needs_guard", lambda r: False)
+
+
+def in_bf16(length, decays, device):
+    """A head of 16 is quicker in the interpreter. On a card, only those of 64 have two halves."""
+    size = 16 if device.type == "cpu" else 64
+    return draw((1, length, 1, size), decays, dtype=torch.bfloat16, device=device)
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [
+        {"r": 1e-9, "k": 1e6, "v": 1e-9, "state": 1e-3},
+        {"r": 1e6, "k": 1e-6, "state": 1e-9},
+        {"state": 1e5},
+    ],
+)
+def test_any_scale_fits_fp16(
+    factors, either_schedule, long_chunks, never_redone, device
+):
+    """With the strongest decay, which uses up nearly all the range."""
+    inputs = in_bf16(70, (8, 20), device)
+    check("triton", inputs | {name: inputs[name] * factor for name, factor in factors.items()})
+
+
+@pytest.mark.parametrize("factor", [1e-12, 1e8])
+def test_gradients_fit_fp16_at_any_scale(factor, long_chunks, never_redone, device):
+    def scaled(function):
+        return lambda **inputs: {name: y * factor for name, y in function(**inputs).items()}
+
+    operators = map(scaled, (step_by_step, partial(operator, "triton")))
+    assert_matches(*operators, in_bf16(70, MIXED, device), TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.parametrize("name", "rv")
+def test_zeros_have_a_unit(name, long_chunks, never_redone, device):
+    inputs = in_bf16(70, (-6, 1), device)
+    check("triton", inputs | {name: inputs[name] * 0})
+
+
+def test_gradients_of_faint_erasing_fit_fp16(long_chunks, never_redone, device):
+    inputs = in_bf16(70, STRONG, device)
+    check("triton", inputs | {"a": inputs["a"] - 6})
+
+
+@pytest.mark.parametrize("chunk", [32, 64])
+def test_operands_keep_eleven_bits(chunk, kernels, monkeypatch, never_redone, device):
+    """Keys this alike leave 1e-2 and more with the eight bits of bf16."""
+    monkeypatch.setattr(kernels, "_chunk_length", lambda _: chunk)
+    inputs = draw((1, 130, 1, 64), SLOW, dtype=torch.float16, device=device)
+    errors = errors_against(step_by_step, partial(operator, "triton"), in_a_cycle(inputs, 3, 0.3))
+    assert all(error < 3e-3 for error in errors.values()), errors
+
+
 @pytest.mark.parametrize(
     ("name", "order"), [("v", [0, 1, 2, 3, 4, 5, 6] * 3), ("k", [0, 1, 1, 0, 0, 1, 0] * 3)]
 )
@@ -223,14 +280,16 @@ def test_redoing_replaces_every_result(shape, lengths, kernels, monkeypatch, lon
     check("triton", inputs)
 
 
-def test_kernels_save_three_tensors_of_input_size(long_chunks, device):
+@pytest.mark.parametrize(("chunk", "sizes"), [(64, 3), (32, 3.5)])
+def test_what_kernels_save_for_backward(chunk, sizes, kernels, monkeypatch, device):
+    monkeypatch.setattr(kernels, "_chunk_length", lambda _: chunk)
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     inputs = draw((1, 64, 1, 64), dtype=dtype, device=device)
     inputs["r"].requires_grad_()
     given_ = {x.data_ptr() for x in inputs.values() if x is not None}
     y = operator("triton", **inputs)["y"]  # torch 2.11 frees what was saved along with it
     saved = [x for x in y.grad_fn.saved_tensors if x is not None and x.ndim == 4]
-    assert sum(x.nbytes for x in saved if x.data_ptr() not in given_) == 3 * inputs["r"].nbytes
+    assert sum(x.nbytes for x in saved if x.data_ptr() not in given_) == sizes * inputs["r"].nbytes
 
 
 def on_the_card(shape, decays=MIXED, **options):

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import is_cuda
 
 from rwkv_peft.ops.dropout import MULTIPLIERS, SALT_STRIDE, Dropout
 from rwkv_peft.ops.kernels.products import opaque
@@ -48,9 +47,7 @@ def kept_in_tile(
 
     An opaque move has them hashed once and shared.
     """
-    hashes = _column_hashes(key, corner[1] + tl.arange(0, COLUMNS))
-    if is_cuda():
-        hashes = opaque(hashes)
+    hashes = opaque(_column_hashes(key, corner[1] + tl.arange(0, COLUMNS)))
     return _row_hashes(key, corner[0] + tl.arange(0, ROWS))[:, None] * hashes[None, :] >= threshold
 
 

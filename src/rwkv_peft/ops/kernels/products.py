@@ -20,10 +20,12 @@ def multiplies_from_registers() -> bool:
 @triton.jit
 def opaque(x: tl.tensor) -> tl.tensor:
     """The same values, through a move that Triton can neither see through nor repeat."""
-    PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
-    return tl.inline_asm_elementwise(
-        "mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=PACK
-    )
+    if is_cuda():
+        PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+        x = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=PACK
+        )
+    return x
 
 
 @triton.jit

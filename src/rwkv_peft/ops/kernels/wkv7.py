@@ -136,7 +136,6 @@ class _Launcher:
         self.grid = ((self.slots if self.split else self.documents) * self.heads,)
         self.warps = 8 if self.size > 64 else 4
         self.options = _options(self.warps)
-        # A tile of keys has 2048 values at most, which is what the registers hold.
         self.keys = min(self.size, 32 if self.chunk == 64 else 64)
         stages = 3 if self.size**2 * self.operand.itemsize <= 8192 else 1
         self.sizes = _Sizes(
@@ -267,7 +266,9 @@ class _Wkv7(torch.autograd.Function):
     def backward(
         ctx: Any, dy: Tensor | None, d_bonus: Tensor | None, d_last: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        state, bounds, overlaps, redone, states, inverses, units, shrink, u, *tensors = ctx.saved_tensors
+        state, bounds, overlaps, redone, states, inverses, units, shrink, u, *tensors = (
+            ctx.saved_tensors
+        )
         launcher = _Launcher(tensors, bounds, backward=True, findings=Findings(overlaps, redone))
         inputs, p = launcher.inputs, launcher.p
         if dy is None:

@@ -15,8 +15,15 @@ from torch import Tensor
 
 from rwkv_peft.ops.kernels.chunks import document_span
 from rwkv_peft.ops.kernels.prefetch import prefetch_rows
-from rwkv_peft.ops.kernels.wkv7_chunk import Raw, halvings, inverse_norm, key_scale, rate, unit_keys
 from rwkv_peft.ops.kernels.wkv7_keys import store_input_gradients
+from rwkv_peft.ops.kernels.wkv7_operands import (
+    Raw,
+    halvings,
+    inverse_norm,
+    key_scale,
+    rate,
+    unit_keys,
+)
 from rwkv_peft.ops.kernels.wkv7_tiles import load_state, square, swap_keys
 
 SPAN, RUN = tl.constexpr(128), tl.constexpr(16)

@@ -10,26 +10,21 @@ import triton.language as tl
 from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
 from rwkv_peft.ops.kernels.products import dot
 from rwkv_peft.ops.kernels.wkv7_cancellation import record_overlap
-from rwkv_peft.ops.kernels.wkv7_chunk import (
+from rwkv_peft.ops.kernels.wkv7_chunk import invert, pair_up, solve, solve_back, with_chunk
+from rwkv_peft.ops.kernels.wkv7_halves import for_state
+from rwkv_peft.ops.kernels.wkv7_operands import (
     inverse_norm,
-    invert,
-    key_scale,
     load_raw,
+    measure,
     operands,
-    pair_up,
     rate,
     running_sums,
-    solve,
-    solve_back,
-    with_chunk,
 )
-from rwkv_peft.ops.kernels.wkv7_halves import for_state
 from rwkv_peft.ops.kernels.wkv7_tiles import (
     load_per_token,
     load_state,
     load_values,
     locate,
-    magnitude,
     scaled,
     square,
     store_per_token,
@@ -37,7 +32,6 @@ from rwkv_peft.ops.kernels.wkv7_tiles import (
 )
 from rwkv_peft.ops.kernels.wkv7_units import (
     backward_units,
-    forward_units,
     load_units,
     peaks,
     store_units,
@@ -67,7 +61,7 @@ def wkv7_transition_kernel(
     H: int,
     S: tl.tuple,
 ) -> None:
-    """Forward, dy is None and `saved.inverses` and `overlaps` are written."""
+    """Forward, dy is None, and the inverses, norms and overlaps are written."""
     OPERAND: tl.constexpr = saved.inverses.dtype.element_ty
     cell = tl.program_id(0)
     start, count = chunk_span(cell // H, bounds, documents, length, S.C)
@@ -79,7 +73,7 @@ def wkv7_transition_kernel(
     if dy is None:
         given, alpha = load_values(x.v, tile), rate(raw)
         shrink = inverse_norm(raw)
-        forward = forward_units(raw.r, magnitude(raw.k) * key_scale(alpha, raw.k_a), given, alpha, None)
+        forward = measure(raw, alpha, given, None)
         store_per_token(saved.shrink + place, count, H, shrink)
         units, shrink = forward, shrink[:, None]
     else:
@@ -102,9 +96,10 @@ def wkv7_transition_kernel(
     _store_factor(maps.decay, cell, opening * crossing * closing)
     _store_factor(maps.entry, cell, opening if dy is None else closing)
     if dy is None:
-        inverse, overlap = invert(pairs[2])
+        _, _, ab, ak = pairs
+        inverse, overlap = invert(ab)
         record_overlap(overlaps, cell, overlap)
-        u = solve(inverse, dot(pairs[3], given))
+        u = solve(inverse, dot(ak, given))
         add = with_chunk(None, given_t, k_, u, b_) * closing
     else:
         du = solve_back(inverse_t, dot(pairs[0], given), b_unit)
@@ -130,7 +125,7 @@ def wkv7_scan_kernel(
     S: tl.tuple,
     BACKWARD: tl.constexpr,
 ) -> None:
-    """Store each chunk's `before` or `d_after`, and complete its units."""
+    """Store the state, or gradient, that enters each chunk, and the units that include it."""
     program = tl.program_id(0)
     _, tokens, slot = document_span(program // H, bounds, length, S.C)
     state = load_state(ends.source, program, S.N)
@@ -147,5 +142,5 @@ def wkv7_scan_kernel(
         inside = state * (1 / units.state)
         tl.store(square(states, cell, S.N), (inside * entry).to(mix.dtype))
         mixed = dot(inside.to(mix.dtype), tl.trans(mix) if BACKWARD else mix)
-        state = state * decay + add.to(tl.float32) * written.state + mixed * units.state
+        state = state * decay + add.to(tl.float32) * written.solved + mixed * units.state
     store_state(ends.target, program, state)

@@ -3,8 +3,8 @@
 In a tensor-core tile a thread owns columns 2q and 2q + 1 of every 8, while a wide load hands it 8
 neighbours. The order of the key channels is free as long as every tile agrees, so the kernels
 permute them within each group of 32 until the two coincide. Key tiles then go from memory to the
-products and back without a trip through shared memory.
-Value channels keep their order, and wkv7_halves gives that of the tokens.
+products and back without a trip through shared memory. Value channels keep their order, and
+wkv7_halves gives that of the tokens.
 
 Operands are fp16, or fp32 for fp32 inputs. Each branch that uses PTX has a plain one beside it,
 which Triton's interpreter runs.
@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
-from rwkv_peft.ops.kernels.wkv7_halves import HALF, by_row, diagonal_blocks, join_columns, split_columns, token_of
+from rwkv_peft.ops.kernels.wkv7_halves import token_of
 
 # Tiles are read once. This leaves the first-level cache to spilled registers.
 _PAST_L1 = tl.constexpr(".cg")
@@ -49,7 +49,8 @@ def widen(x: tl.tensor) -> tl.tensor:
 def magnitude(x: tl.tensor) -> tl.tensor:
     """|x| in fp32. It shares nothing with `widen`, whose result would then wait in registers."""
     if x.dtype == tl.bfloat16 and is_cuda():
-        unpack: tl.constexpr = "and.b32 $0, $2, 0x7fff; shl.b32 $0, $0, 16; and.b32 $1, $2, 0x7fff0000;"
+        low: tl.constexpr = "and.b32 $0, $2, 0x7fff; shl.b32 $0, $0, 16;"
+        unpack: tl.constexpr = low + " and.b32 $1, $2, 0x7fff0000;"
         return tl.inline_asm_elementwise(unpack, "=&r,=r,r", [x], tl.float32, is_pure=True, pack=2)
     else:
         return tl.abs(x.to(tl.float32))
@@ -66,74 +67,6 @@ def two_parts(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
 def scaled(x: tl.tensor, factor: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """A tile from memory as an operand."""
     return narrow(widen(x) * factor, DTYPE)
-
-
-@triton.jit
-def block_indices(C: tl.constexpr) -> tl.tuple:
-    """The row and column within its half of each element of `diagonal_blocks`."""
-    row = token_of(tl.arange(0, C), C) & (HALF - 1)
-    return row[:, None], tl.arange(0, min(C, HALF))[None, :]
-
-
-@triton.jit
-def block_triangles(x: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
-    """Zero `diagonal_blocks` except where the column is "lt", "le", "ge" or "gt" the row."""
-    BASE: tl.constexpr = 0x4000
-    row, column = block_indices(x.shape[0])
-    if x.dtype != tl.float32 and is_cuda():
-        # Offset by BASE, the indices are ordinary fp16 numbers, which compare two at a time.
-        # Bits 1 and 2 of a column depend on the thread. Without them it is a constant.
-        return tl.inline_asm_elementwise(
-            "{.reg .b32 keep; set." + KEEP + ".u32.f16x2 keep, $2, $3; and.b32 $0, $1, keep;}",
-            "=r,r,r,r",
-            [x, ((column & ~6) + BASE).to(tl.int16), (row - (column & 6) + BASE).to(tl.int16)],
-            x.dtype,
-            is_pure=True,
-            pack=2,
-        )
-    elif KEEP == "lt" or KEEP == "le":
-        return tl.where(column < row + (KEEP == "le"), x, tl.zeros_like(x))
-    else:
-        return tl.where(column > row - (KEEP == "ge"), x, tl.zeros_like(x))
-
-
-@triton.jit
-def joined_triangle(early: tl.tensor, late: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
-    """`triangle`, given the columns of each half."""
-    blocks, zeros = block_triangles(by_row(early, late), KEEP), tl.zeros_like(early)
-    if KEEP == "lt" or KEEP == "le":
-        return join_columns(by_row(blocks, early), by_row(zeros, blocks))
-    else:
-        return join_columns(by_row(blocks, zeros), by_row(late, blocks))
-
-
-@triton.jit
-def triangle(x: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
-    """Zero x except where its column's token is "lt", "le", "ge" or "gt" its row's."""
-    if x.shape[0] > HALF:
-        return joined_triangle(*split_columns(x), KEEP)
-    else:
-        return block_triangles(x, KEEP)
-
-
-@triton.jit
-def filled_for(right: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
-    """A constant [token, token] tile, from which to make the left operand of a sum over tokens."""
-    C: tl.constexpr = right.shape[0]
-    filled = tl.full((C, C), VALUE, tl.float32).to(right.dtype)
-    if right.shape[1] * 2 == C:
-        right = tl.join(right, right).permute(0, 2, 1).reshape(C, C)
-    if right.dtype != tl.float32 and right.shape[1] == C and is_cuda():
-        # The unused operand lends its layout. Triton would build `filled` in shared memory.
-        filled = tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r,r", [filled, right], right.dtype, is_pure=True, pack=2
-        )
-    return filled
-
-
-@triton.jit
-def filled_blocks(right: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
-    return diagonal_blocks(filled_for(right, VALUE))
 
 
 @triton.jit
@@ -195,7 +128,9 @@ def load_keys(x: tl.tensor, tile: tl.tuple, FILLER: tl.constexpr = 0.0) -> tl.te
     WIDTH: tl.constexpr = tile[3].shape[1]
     if tile[3].shape[0] == 64 and WIDTH >= 32:
         pointers, real = _lines(x, tile)
-        bits = tl.load(pointers, real, FILLER, cache_modifier=_PAST_L1).reshape(WIDTH // 32, 2, 4, 8, 4, 4, 2)
+        bits = tl.load(pointers, real, FILLER, cache_modifier=_PAST_L1).reshape(
+            WIDTH // 32, 2, 4, 8, 4, 4, 2
+        )
         return bits.permute(2, 1, 3, 0, 5, 4, 6).reshape(64, WIDTH)
     else:
         pointers, real = _rows(x, tile)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
-from rwkv_peft.ops.kernels.wkv7_tiles import magnitude, widen
+from rwkv_peft.ops.kernels.wkv7_tiles import widen
 
 # Inputs stay under this many units. Times the 2^14 of a half's decay, that still fits.
 _INPUT = tl.constexpr(4.0)
@@ -19,6 +19,8 @@ _INPUT = tl.constexpr(4.0)
 _STATE = tl.constexpr(512.0)
 # For u and du where they are multiplied together.
 _SOLVED = tl.constexpr(16.0)
+# A unit need not be finer than this, beside another that it is added to.
+_NEGLIGIBLE = tl.constexpr(2.0**-12)
 # The product of two units must be a normal fp32 number.
 _SMALLEST = tl.constexpr(2.0**-50)
 # Places for each chunk and head in a buffer of units.
@@ -32,7 +34,8 @@ class Units(NamedTuple):
     keys: tl.tensor  # the scaled k, or r
     given: tl.tensor  # v, or dy
     rates: tl.tensor  # alpha. Only du needs this one: it is all in proportion to b
-    state: tl.tensor  # the state and u, or their gradients. At least keys * given
+    solved: tl.tensor  # u, or du. At least keys * given, and at least `state`
+    state: tl.tensor  # the state that enters, or its gradient
 
 
 @triton.jit
@@ -63,7 +66,9 @@ def peaks(tiles: tl.tuple) -> tl.tuple:
 @triton.jit
 def _power_above(x: tl.tensor) -> tl.tensor:
     """Even once x is rounded. Zero for zero."""
-    return ((x * 2.02).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return ((tl.cast(x, tl.float32) * 2.02).to(tl.int32, bitcast=True) & 0x7F800000).to(
+        tl.float32, bitcast=True
+    )
 
 
 @triton.jit
@@ -72,51 +77,44 @@ def _input_unit(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def with_state(units: tl.tuple, largest: tl.tensor, LIMIT: tl.constexpr = _STATE) -> tl.tuple:
-    """The units, with that of the state fitted to this peak."""
-    state = tl.maximum(_power_above(largest) * (1 / LIMIT), units.keys * units.given)
-    return Units(*units[:4], state)
+def with_state(units: tl.tuple, largest: tl.tensor) -> tl.tuple:
+    """`Units`, from their first four and the peak of the state."""
+    written = units[1] * units[2]
+    state = tl.maximum(_power_above(largest) * (1 / _STATE), written * _NEGLIGIBLE)
+    return Units(*units[:4], tl.maximum(state, written), state)
 
 
 @triton.jit
-def _completed(of_inputs: tl.tuple, of_state: tl.tuple) -> tl.tuple:
-    """`of_state` holds its peak, or nothing if it is zero."""
-    units = Units(*of_inputs, of_inputs[1] * of_inputs[2])
-    return with_state(units, of_state[0]) if len(of_state) else units
-
-
-@triton.jit
-def forward_units(
-    r: tl.tensor, k: tl.tensor, v: tl.tensor, alpha: tl.tensor, state: tl.tensor
-) -> tl.tuple:
-    """`state` is None for zero."""
-    inputs = magnitude(r), k, magnitude(v), alpha
-    found = peaks(inputs if state is None else inputs + (state,))
-    return _completed([_input_unit(z) for z in found[:4]], found[4:])
+def forward_units(inputs: tl.tuple, state: tl.tensor) -> tl.tuple:
+    """`inputs` are r, the scaled k, v and alpha. `state` is None for zero."""
+    # Triton cannot unpack into a tuple.
+    found = peaks(inputs if state is None else inputs + (state,))  # noqa: RUF005
+    return with_state([_input_unit(z) for z in found[:4]], 0.0 if state is None else found[4])
 
 
 @triton.jit
 def backward_units(forward: tl.tuple, dy: tl.tensor, d_state: tl.tensor) -> tl.tuple:
     found = peaks((dy,) if d_state is None else (dy, d_state))
     of_inputs = forward.keys, forward.queries, _input_unit(found[0]), forward.rates
-    return _completed(of_inputs, found[1:])
+    return with_state(of_inputs, 0.0 if d_state is None else found[1])
 
 
 @triton.jit
-def refitted(units: tl.tuple, largest_solved: tl.tensor) -> tl.tuple:
-    """Units for products of v or u with dy or du, given the peak of u or du in the old unit.
+def refitted(units: tl.tuple, largest: tl.tensor) -> tl.tuple:
+    """Units for products of v or u with dy or du, given the peak of u or du in its old unit.
 
-    Each factor of those has only half the range, so `state` now fits u alone. It equals
+    Each factor of those has only half the range, so `solved` is now fitted closely. It equals
     keys * given. Where the writes are small beside u, the keys shrink before v vanishes.
     """
-    state = with_state(units, tl.maximum(largest_solved, 2.0**-8) * units.state, _SOLVED).state
-    given = tl.minimum(state / units.keys, units.given * 2.0**7)
-    return Units(units.queries, state / given, given, units.rates, state)
+    finer = tl.maximum(_power_above(largest) * (1 / _SOLVED), _NEGLIGIBLE)
+    solved = tl.maximum(units.solved * finer, units.keys * units.given)
+    given = tl.minimum(solved / units.keys, units.given * 2.0**7)
+    return Units(units.queries, solved / given, given, units.rates, solved, units.state)
 
 
 @triton.jit
 def load_units(x: tl.tensor, cell: tl.tensor) -> tl.tuple:
-    return Units(*[tl.load(x + cell.to(tl.int64) * UNIT_PLACES + i) for i in (0, 1, 2, 3, 4)])
+    return Units(*[tl.load(x + cell.to(tl.int64) * UNIT_PLACES + i) for i in (0, 1, 2, 3, 4, 5)])
 
 
 @triton.jit

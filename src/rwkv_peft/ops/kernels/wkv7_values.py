@@ -7,33 +7,27 @@ the card.
 
 import triton
 import triton.language as tl
-from triton.language.target_info import is_cuda
 
 from rwkv_peft.ops.kernels.chunks import chunk_span, document_span
 from rwkv_peft.ops.kernels.prefetch import prefetch_for_later_program, prefetch_next_chunk
 from rwkv_peft.ops.kernels.products import dot, opaque
 from rwkv_peft.ops.kernels.wkv7_cancellation import record_overlap
-from rwkv_peft.ops.kernels.wkv7_chunk import (
+from rwkv_peft.ops.kernels.wkv7_chunk import invert, pair_up, recall, solve, solve_back, with_chunk
+from rwkv_peft.ops.kernels.wkv7_halves import for_state
+from rwkv_peft.ops.kernels.wkv7_operands import (
     inverse_norm,
-    invert,
     key_scale,
     load_raw,
+    measure,
     operands,
-    pair_up,
     rate,
-    recall,
     running_sums,
-    solve,
-    solve_back,
-    with_chunk,
 )
-from rwkv_peft.ops.kernels.wkv7_halves import for_state
 from rwkv_peft.ops.kernels.wkv7_tiles import (
     load_per_token,
     load_state,
     load_values,
     locate,
-    magnitude,
     scaled,
     square,
     store_per_token,
@@ -41,12 +35,7 @@ from rwkv_peft.ops.kernels.wkv7_tiles import (
     store_values,
     widen,
 )
-from rwkv_peft.ops.kernels.wkv7_units import (
-    backward_units,
-    forward_units,
-    load_units,
-    store_units,
-)
+from rwkv_peft.ops.kernels.wkv7_units import backward_units, load_units, store_units
 
 
 @triton.jit
@@ -64,7 +53,7 @@ def _span(
 @triton.jit
 def _afresh(chunk: tl.tensor, S: tl.tuple) -> tl.tensor:
     """Hides that a walk counts. The compiler would carry every address along, and spill them."""
-    return opaque(chunk) if is_cuda() and not S.SPLIT else chunk
+    return chunk if S.SPLIT else opaque(chunk)
 
 
 @triton.jit
@@ -112,12 +101,12 @@ def wkv7_output_kernel(
         alpha = rate(raw)
         if not S.SPLIT:
             shrink = inverse_norm(raw)
-            units = forward_units(raw.r, magnitude(raw.k) * key_scale(alpha, raw.k_a), v, alpha, state)
+            units = measure(raw, alpha, v, state)
             if saved is not None:
                 store_per_token(saved.shrink + place, count, H, shrink)
                 store_units(saved.units, cell, units)
             shrink = shrink[:, None]
-        v = scaled(v, units.keys / units.state, OPERAND)
+        v = scaled(v, units.keys / units.solved, OPERAND)
         v_t = tl.trans(v)
         sums = running_sums(raw, OPERAND)
         near = operands(raw, sums, alpha, shrink, (units.queries, units.keys, 1.0))
@@ -133,7 +122,7 @@ def wkv7_output_kernel(
             state *= opening * (1 / units.state)
             before = state.to(OPERAND)
             by_key = tl.trans(before)
-            state *= crossing
+            state *= crossing * (units.state / units.solved)
             if saved is not None:
                 tl.store(square(saved.states, cell, S.N), before)
             prefetch_next_chunk(x, (), place + S.C * H, cell + H, count - S.C, H, S)
@@ -142,13 +131,13 @@ def wkv7_output_kernel(
             if saved is not None:
                 tl.store(square(saved.inverses, cell, S.C), inverse)
 
-        for_u, direct = recall((ak, rk), v, (a_, r_), by_key)
+        for_u, direct = recall((ak, rk), v, (a_, r_), by_key, units)
         u = solve(inverse, for_u)
         if saved_u is not None:
             store_values(saved_u, tile, u)
-        store_values(y, tile, dot(rb, u, direct) * (units.queries * units.state))
+        store_values(y, tile, dot(rb, u, direct) * (units.queries * units.solved))
         if not S.SPLIT:
-            state = with_chunk(state, v_t, k_, u, b_) * (closing * units.state)
+            state = with_chunk(state, v_t, k_, u, b_) * (closing * units.solved)
     if not S.SPLIT:
         store_state(ends.target, program, state)
 
@@ -190,7 +179,7 @@ def wkv7_value_gradient_kernel(
             units = backward_units(units, dy, d_state)
             store_units(relay.units, cell, units)
 
-        dy = scaled(dy, units.keys / units.state, OPERAND)
+        dy = scaled(dy, units.keys / units.solved, OPERAND)
         inverse = tl.trans(inverse)
         if S.SPLIT:
             d_by_key = tl.trans(d_after)
@@ -212,14 +201,14 @@ def wkv7_value_gradient_kernel(
             d_state *= closing * (1 / units.state)
             d_after = d_state.to(OPERAND)
             d_by_key = tl.trans(d_after)
-            d_state *= crossing
+            d_state *= crossing * (units.state / units.solved)
             tl.store(square(relay.d_states, cell, S.N), d_after)
 
-        for_du, direct = recall((br, kr), dy, (b_, k_), d_by_key)
+        for_du, direct = recall((br, kr), dy, (b_, k_), d_by_key, units)
         du = solve_back(inverse, for_du, units.rates)
         store_values(relay.du, tile, du)
-        store_values(dv, tile, dot(ka, du, direct) * (units.queries * units.state))
+        store_values(dv, tile, dot(ka, du, direct) * (units.queries * units.solved))
         if not S.SPLIT:
-            d_state = with_chunk(d_state, dy_t, r_, du, a_) * (opening * units.state)
+            d_state = with_chunk(d_state, dy_t, r_, du, a_) * (opening * units.solved)
     if not S.SPLIT:
         store_state(ends.target, program, d_state)
