@@ -136,7 +136,7 @@ class _Launcher:
         self.grid = ((self.slots if self.split else self.documents) * self.heads,)
         self.warps = 8 if self.size > 64 else 4
         self.options = _options(self.warps)
-        self.keys = min(self.size, 32 if self.chunk == 64 else 64)
+        self.keys = min(self.size, 64 if self.chunk == 32 or self.size > 64 else 32)
         stages = 3 if self.size**2 * self.operand.itemsize <= 8192 else 1
         self.sizes = _Sizes(
             *map(tl.constexpr, (self.size, self.chunk, self.keys, self.split, stages))
