@@ -101,7 +101,7 @@ def long_chunks(kernels, monkeypatch, device):
 
 @pytest.fixture
 def verdicts(kernels, monkeypatch):
-    """Which documents each pass redoes. Under the interpreter, fp32 is watched as bf16 would be."""
+    """Which documents each pass redoes. Under the interpreter, fp32 is watched as fp16 would be."""
     found, verdict = [], kernels.Guard.verdict
 
     def recorded(*arguments):
@@ -195,9 +195,7 @@ def in_bf16(length, decays, device):
         {"state": 1e5},
     ],
 )
-def test_any_scale_fits_fp16(
-    factors, either_schedule, long_chunks, never_redone, device
-):
+def test_any_scale_fits_fp16(factors, either_schedule, long_chunks, never_redone, device):
     """With the strongest decay, which uses up nearly all the range."""
     inputs = in_bf16(70, (8, 20), device)
     check("triton", inputs | {name: inputs[name] * factor for name, factor in factors.items()})

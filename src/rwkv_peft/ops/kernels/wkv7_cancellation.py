@@ -1,4 +1,4 @@
-"""Finds the documents of RWKV-7 for which bf16 operands are too coarse.
+"""Finds the documents of RWKV-7 for which 16-bit operands are too coarse.
 
 A step writes v k^T and erases along kk. Where keys are alike, the two nearly cancel, and their
 rounding outweighs what is left. Where tokens repeat, so do their roundings, which then add up.

@@ -1,4 +1,4 @@
-"""Launches the kernels that find the documents where bf16 is too coarse, and do them again.
+"""Launches the kernels that find the documents where fp16 is too coarse, and do them again.
 
 The choice stays on the card: every launch happens each time, and most end at once.
 """
