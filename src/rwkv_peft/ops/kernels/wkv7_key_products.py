@@ -99,7 +99,7 @@ def _pair_gradients(values: tl.tuple, rescaling: tl.tuple) -> tl.tuple:
     of_k = [tl.trans(z) for z in _by_half(d_rk, d_ak)]
     of_readers = (d_rb, d_rk), (d_ab, d_ak)
     if u.shape[0] > HALF:
-        of_readers = [regroup_columns(*z) for z in of_readers]
+        of_readers = regroup_columns(d_rb, d_rk), regroup_columns(d_ab, d_ak)
     return of_readers, (of_b, of_k), radial
 
 

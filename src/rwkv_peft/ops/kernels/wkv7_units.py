@@ -42,7 +42,7 @@ class Units(NamedTuple):
 def _larger(*values: tl.tensor) -> tl.tuple:
     """Of the first half of the arguments and the second, place by place."""
     COUNT: tl.constexpr = len(values) // 2
-    larger = ()
+    larger: tl.tuple = ()
     for i in tl.static_range(COUNT):
         larger += (tl.maximum(values[i], values[COUNT + i]),)
     return larger
@@ -79,9 +79,10 @@ def _input_unit(largest: tl.tensor) -> tl.tensor:
 @triton.jit
 def with_state(units: tl.tuple, largest: tl.tensor) -> tl.tuple:
     """`Units`, from their first four and the peak of the state."""
-    written = units[1] * units[2]
+    queries, keys, given, rates = units[:4]
+    written = keys * given
     state = tl.maximum(_power_above(largest) * (1 / _STATE), written * _NEGLIGIBLE)
-    return Units(*units[:4], tl.maximum(state, written), state)
+    return Units(queries, keys, given, rates, tl.maximum(state, written), state)
 
 
 @triton.jit

@@ -191,8 +191,8 @@ def wkv7_value_gradient_kernel(
             matrices = saved.inverses, relay.d_states
             prefetch_for_later_program(loaded, matrices, start, (bounds, documents, length, H), S)
         else:
-            matrices = (saved.inverses,)
-            prefetch_next_chunk(loaded, matrices, place - S.C * H, cell - H, chunk * S.C, H, S)
+            inverses = (saved.inverses,)
+            prefetch_next_chunk(loaded, inverses, place - S.C * H, cell - H, chunk * S.C, H, S)
         decay, whole, pairs = pair_up(near, sums, True)
         r_, a_, k_, b_ = whole
         br, _, kr, ka = pairs
