@@ -223,7 +223,7 @@ def test_gradients_of_faint_erasing_fit_fp16(long_chunks, never_redone, device):
 
 @pytest.mark.parametrize("chunk", [32, 64])
 def test_operands_keep_eleven_bits(chunk, kernels, monkeypatch, never_redone, device):
-    """Keys this alike leave 1e-2 and more with the eight bits of bf16."""
+    """Keys this alike leave about 1e-2 with the eight bits of bf16."""
     monkeypatch.setattr(kernels, "_chunk_length", lambda _: chunk)
     inputs = draw((1, 130, 1, 64), SLOW, dtype=torch.float16, device=device)
     errors = errors_against(step_by_step, partial(operator, "triton"), in_a_cycle(inputs, 3, 0.3))

@@ -37,7 +37,7 @@ class _Ends(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    """What backward needs beside the inputs and u. With heads of 64, two are as large as r."""
+    """What backward needs beside the inputs, the first state and u."""
 
     states: Tensor  # [slots, H, value, key] before each chunk
     inverses: Tensor  # [slots, H, chunk, chunk]
@@ -95,7 +95,7 @@ def _chunk_length(r: Tensor) -> int:
 
 
 def _can_carry_state(r: Tensor) -> bool:
-    """Heads of 128 take more shared memory than consumer cards have: 108 KiB with Triton 3.8."""
+    """Heads of 128 leave too few registers otherwise: sm_86 spills 1.7 KB a thread in a walk."""
     return r.shape[-1] <= 64 or (r.dtype != torch.float32 and is_hopper(r.device))
 
 

@@ -1,8 +1,9 @@
 """The two halves of an RWKV-7 chunk of 64 tokens. Shorter chunks are in one piece.
 
 A channel can halve 56 times in 64 tokens, and fp16 spans 30 halvings. So a `near` operand measures
-its decay from the middle of its token's own half. A `whole` one measures it from one middle for
-both, the one that makes the other half shrink: the first for r_ and a_, the last for k_ and b_.
+its decay from the middle of its token's own half, where half of that half's halvings have passed.
+A `whole` one measures it from one middle for both, the one that makes the other half shrink: the
+first for r_ and a_, the last for k_ and b_.
 
 The rows of a tile take 8 tokens from each half in turn. A thread then holds both, in registers that
 are known at compile time, and a choice between the halves costs nothing.
@@ -31,14 +32,9 @@ def token_of(row: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _is_late(row: tl.tensor) -> tl.tensor:
-    """Whether a row holds a token of the second half."""
-    return row & 8 != 0
-
-
-@triton.jit
 def by_row(early: tl.tensor, late: tl.tensor) -> tl.tensor:
-    return tl.where(_is_late(tl.arange(0, 2 * HALF))[:, None], late, early)
+    """The rows of the first half from one tile, and those of the second from another."""
+    return tl.where((tl.arange(0, 2 * HALF) & 8 != 0)[:, None], late, early)
 
 
 @triton.jit

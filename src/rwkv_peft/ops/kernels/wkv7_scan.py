@@ -102,7 +102,8 @@ def wkv7_transition_kernel(
         u = solve(inverse, dot(ak, given))
         add = with_chunk(None, given_t, k_, u, b_) * closing
     else:
-        du = solve_back(inverse_t, dot(pairs[0], given), b_unit)
+        br, _, _, _ = pairs
+        du = solve_back(inverse_t, dot(br, given), b_unit)
         add = with_chunk(None, given_t, r_, du, a_) * opening
     from_start = (dot(inverse, a_) * decay.opening).to(OPERAND)
     mix = dot(tl.trans(from_start), b_) * (closing * b_unit)

@@ -16,7 +16,7 @@ from triton.language.target_info import is_cuda
 
 from rwkv_peft.ops.kernels.wkv7_halves import token_of
 
-# Tiles are read once. This leaves the first-level cache to spilled registers.
+# Tiles go past the first-level cache, which leaves it to spilled registers.
 _PAST_L1 = tl.constexpr(".cg")
 
 

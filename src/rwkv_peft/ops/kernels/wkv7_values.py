@@ -180,7 +180,7 @@ def wkv7_value_gradient_kernel(
             store_units(relay.units, cell, units)
 
         dy = scaled(dy, units.keys / units.solved, OPERAND)
-        inverse = tl.trans(inverse)
+        inverse_t = tl.trans(inverse)
         if S.SPLIT:
             d_by_key = tl.trans(d_after)
         dy_t = tl.trans(dy)
@@ -205,7 +205,7 @@ def wkv7_value_gradient_kernel(
             tl.store(square(relay.d_states, cell, S.N), d_after)
 
         for_du, direct = recall((br, kr), dy, (b_, k_), d_by_key, units)
-        du = solve_back(inverse, for_du, units.rates)
+        du = solve_back(inverse_t, for_du, units.rates)
         store_values(relay.du, tile, du)
         store_values(dv, tile, dot(ka, du, direct) * (units.queries * units.solved))
         if not S.SPLIT:
